@@ -1,0 +1,149 @@
+// The Python module rsfast._native. It reads torch tensors through their Python attributes, so one
+// build serves every torch version.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "cpu/kernels.h"
+#ifdef RSFAST_CUDA
+#include "cuda/launchers.h"
+#endif
+
+namespace py = pybind11;
+using namespace rsfast;
+
+namespace {
+
+// Interned names and torch's dtype objects. They live as long as the process.
+struct TorchNames {
+  py::handle data_ptr, dtype, shape, stride, dtypes[4];
+} torch_names;
+
+void look_up_torch_names() {
+  const py::module_ torch = py::module_::import("torch");
+  const auto name = [](const char* text) { return py::handle(PyUnicode_InternFromString(text)); };
+  const auto dtype = [&](const char* text) { return py::object(torch.attr(text)).release(); };
+  torch_names = {name("data_ptr"),
+                 name("dtype"),
+                 name("shape"),
+                 name("stride"),
+                 {dtype("float32"), dtype("bfloat16"), dtype("float16"), dtype("int64")}};
+}
+
+void read_dimensions(const py::object& tuple, Index (&to)[4]) {
+  const Py_ssize_t count = PyTuple_Size(tuple.ptr());
+  if (count < 0 || count > 4) throw py::type_error("kernels take tensors of up to four dimensions");
+  for (Py_ssize_t i = 0; i < count; ++i) to[i] = PyLong_AsLongLong(PyTuple_GetItem(tuple.ptr(), i));
+}
+
+void read(py::handle source, Tensor& tensor) {
+  if (source.is_none()) return;
+  const py::object dtype = source.attr(torch_names.dtype);
+  const py::handle* found =
+      std::find_if(std::begin(torch_names.dtypes), std::end(torch_names.dtypes),
+                   [&](py::handle known) { return known.is(dtype); });
+  if (found == std::end(torch_names.dtypes)) throw py::type_error("no kernel takes this dtype");
+  tensor.dtype = DType(found - torch_names.dtypes);
+  tensor.data = PyLong_AsVoidPtr(source.attr(torch_names.data_ptr)().ptr());
+  read_dimensions(source.attr(torch_names.shape), tensor.size);
+  read_dimensions(source.attr(torch_names.stride)(), tensor.stride);
+}
+
+template <class Number, class = std::enable_if_t<std::is_arithmetic_v<Number>>>
+void read(py::handle source, Number& number) {
+  number = source.cast<Number>();
+}
+
+// A struct arrives as a sequence of its fields.
+template <class... Fields>
+void read_fields(py::handle source, Fields&... fields) {
+  const py::tuple items(py::reinterpret_borrow<py::object>(source));
+  if (items.size() != sizeof...(fields)) throw py::type_error("wrong number of fields");
+  size_t i = 0;
+  (read(items[i++], fields), ...);
+}
+
+template <class T>
+void read(py::handle source, Three<T>& v) {
+  read_fields(source, v.item[0], v.item[1], v.item[2]);
+}
+void read(py::handle source, Focus& v) { read_fields(source, v.gamma, v.hard); }
+void read(py::handle source, PfemSaved& v) { read_fields(source, v.moments, v.pooled, v.peaks); }
+void read(py::handle source, EmaParameters& v) {
+  read_fields(source, v.norm_weight, v.norm_bias, v.strip_weight, v.strip_bias, v.conv_weight,
+              v.conv_bias);
+}
+// The eight parameters, then each norm's running mean and variance.
+void read(py::handle source, PfemParameters& v) {
+  auto& [x, a, b] = v.norms;
+  read_fields(source, x.weight, x.bias, a.weight, a.bias, b.weight, b.bias, v.gate_weight,
+              v.gate_bias, x.mean, x.variance, a.mean, a.variance, b.mean, b.variance);
+}
+#ifdef RSFAST_CUDA
+void read(py::handle source, cuda::Stream& v) { read_fields(source, v.device, v.handle); }
+#endif
+
+template <class>
+using Handle = py::handle;
+
+template <class T>
+T converted(py::handle source) {
+  T value{};
+  read(source, value);
+  return value;
+}
+
+// Converts the arguments, then runs the kernel without the GIL.
+template <class Result, class... Arguments>
+void define(py::module_& module, const char* name, Result (*kernel)(Arguments...)) {
+  module.def(name, [kernel](Handle<Arguments>... sources) {
+    const auto arguments = std::make_tuple(converted<std::decay_t<Arguments>>(sources)...);
+    const py::gil_scoped_release unlocked;
+    return std::apply(kernel, arguments);
+  });
+}
+
+// Fastest first.
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+#ifdef RSFAST_X86
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    names.push_back("avx512");
+  }
+  if (avx2) names.push_back("avx2");
+#endif
+  names.push_back("baseline");
+  return names;
+}
+
+}  // namespace
+
+// Each build of the kernels is a submodule, with the same functions.
+#define RSFAST_DEFINE(Signature, name) define(kernels, #name, name);
+#define RSFAST_SUBMODULE(isa)                         \
+  {                                                   \
+    using namespace isa;                              \
+    py::module_ kernels = module.def_submodule(#isa); \
+    RSFAST_CPU_KERNELS(RSFAST_DEFINE)                 \
+  }
+
+PYBIND11_MODULE(_native, module) {
+  look_up_torch_names();
+  module.def("instruction_sets", instruction_sets);
+  RSFAST_SUBMODULE(baseline)
+#ifdef RSFAST_X86
+  RSFAST_SUBMODULE(avx2)
+  RSFAST_SUBMODULE(avx512)
+#endif
+#ifdef RSFAST_CUDA
+  py::module_ kernels = module.def_submodule("cuda");
+  kernels.def("obstacle", cuda::obstacle);
+  define(kernels, "focal_ciou_forward", cuda::focal_ciou_forward);
+  define(kernels, "focal_ciou_backward", cuda::focal_ciou_backward);
+#endif
+}

@@ -1,0 +1,241 @@
+// Flash-style attention on (B, heads, N, width) views. Scores exist one tile at a time, as keys x
+// queries: with queries along the lanes, the softmax needs no sums across lanes.
+#include "cpu/gemm.h"
+#include "cpu/kernels.h"
+#include "cpu/matrix.h"
+#include "cpu/runtime.h"
+
+namespace rsfast::RSFAST_ISA {
+namespace {
+
+constexpr Index kQueries = 64, kKeys = 14 * kGemmRows;  // a tile
+
+// Scratch for a row-major matrix.
+struct Scratch {
+  Scratch(Index height, Index width)
+      : storage(height * round_up(width)), rows{storage, round_up(width)} {}
+
+  void read(const Matrix& m) const { read_matrix(m, rows.data, rows.pitch); }
+  void write(const Matrix& m) const { write_matrix(rows.data, rows.pitch, m); }
+  Scalars scalars(Index row = 0) const { return {rows[row], rows.pitch, 1}; }
+  Scalars transposed(Index row = 0) const { return {rows[row], 1, rows.pitch}; }
+
+  // Multiplies the first `height` rows by a factor.
+  void scale(Index height, float factor) const {
+    for (float* p = rows[0]; p < rows[height]; p += kLanes) store(p, load(p) * factor);
+  }
+
+  Buffer<> storage;
+  const Rows rows;
+};
+
+// The (N, width) matrix of one head. Heads are numbered through the batch.
+Matrix head_of(const Tensor& t, Index head) {
+  const Index offset = head / t.size[1] * t.stride[0] + head % t.size[1] * t.stride[1];
+  return {t.data, t.dtype, offset, t.size[2], t.size[3], t.stride[2], t.stride[3]};
+}
+
+// What both passes keep for one head: all its keys and values, and one block of queries.
+struct Head {
+  explicit Head(const Three<Tensor>& inputs)
+      : qkv(inputs.item),
+        tokens(qkv[0].size[2]),
+        key_width(qkv[0].size[3]),
+        value_width(qkv[2].size[3]),
+        keys(tokens, key_width),
+        values(tokens, value_width),
+        queries_t(key_width, kQueries),
+        scores(kKeys, kQueries) {}
+
+  void select(Index head) {
+    if (head == index) return;
+    index = head;
+    keys.read(head_of(qkv[1], head));
+    values.read(head_of(qkv[2], head));
+  }
+
+  void select_queries(Index first_query, float scale) {
+    first = first_query;
+    count = lesser(kQueries, tokens - first);
+    queries_t.read(block_of(qkv[0]).transposed());
+    queries_t.scale(key_width, scale * kLog2E);  // scores are in units of log 2
+  }
+
+  Matrix block_of(const Tensor& t) const { return head_of(t, index).row_range(first, count); }
+
+  void score(Index key, Index key_count) const {
+    gemm(keys.scalars(key), queries_t.rows, scores.rows, key_count, count, key_width, false);
+  }
+
+  // row_stats is (B, heads, 2, N): each query's largest score, then 1 / its sum of exponentials.
+  float* peaks(const Tensor& row_stats) const {
+    return row_stats.as() + 2 * index * tokens + first;
+  }
+
+  const Tensor* qkv;
+  const Index tokens, key_width, value_width;
+  Index index = -1, first = 0, count = 0;
+  const Scratch keys, values, queries_t, scores;
+};
+
+void attend_block(const Head& head, const Scratch& output_t, Out y, Out row_stats) {
+  Vec peak[kQueries / kLanes], total[kQueries / kLanes] = {};
+  for (Vec& v : peak) v = splat(-__FLT_MAX__);
+  for (Index key = 0; key < head.tokens; key += kKeys) {
+    const Index key_count = lesser(kKeys, head.tokens - key);
+    head.score(key, key_count);
+    for (Index i = 0, v = 0; i < head.count; i += kLanes, ++v) {
+      float* column = head.scores.rows.data + i;
+      Vec highest = peak[v], sum = {};
+      for (Index j = 0; j < key_count; ++j)
+        highest = at_least(highest, load(column + j * kQueries));
+      for (Index j = 0; j < key_count; ++j) {
+        const Vec weight = pow2(load(column + j * kQueries) - highest);
+        store(column + j * kQueries, weight);
+        sum += weight;
+      }
+      const Vec decay = pow2(peak[v] - highest);
+      peak[v] = highest;
+      total[v] = total[v] * decay + sum;
+      for (Index e = 0; key && e < head.value_width; ++e) {
+        store(output_t.rows[e] + i, load(output_t.rows[e] + i) * decay);
+      }
+    }
+    gemm(head.values.transposed(key), head.scores.rows, output_t.rows, head.value_width, head.count,
+         key_count, key > 0);
+  }
+  float* peaks = head.peaks(row_stats);
+  for (Index i = 0, v = 0; i < head.count; i += kLanes, ++v) {
+    const Vec inverse = 1.f / total[v];
+    store(peaks + i, peak[v], head.count - i);
+    store(peaks + head.tokens + i, inverse, head.count - i);
+    for (Index e = 0; e < head.value_width; ++e) {
+      store(output_t.rows[e] + i, load(output_t.rows[e] + i) * inverse);
+    }
+  }
+  output_t.write(head.block_of(y).transposed());
+}
+
+class BlockGradient {
+ public:
+  explicit BlockGradient(const Head& head)
+      : h_(head),
+        queries_(kQueries, head.key_width),
+        d_output_(kQueries, head.value_width),
+        d_output_t_(head.value_width, kQueries),
+        output_t_(head.value_width, kQueries),
+        d_queries_t_(head.key_width, kQueries),
+        d_scores_(kKeys, kQueries) {}
+
+  // Writes the selected queries' gradient. Sets d_keys and d_values, or adds to them.
+  void run(In dy, In y, In row_stats, float scale, Out dq, Rows d_keys, Rows d_values,
+           bool accumulate) const {
+    queries_.read(h_.block_of(h_.qkv[0]));
+    d_output_.read(h_.block_of(dy));
+    d_output_t_.read(h_.block_of(dy).transposed());
+    output_t_.read(h_.block_of(y).transposed());
+    Vec expected[kQueries / kLanes] = {};  // each query's mean d_weight, which equals dy . y
+    for (Index e = 0; e < h_.value_width; ++e) {
+      for (Index i = 0; i < h_.count; i += kLanes) {
+        expected[i / kLanes] += load(d_output_t_.rows[e] + i) * load(output_t_.rows[e] + i);
+      }
+    }
+    const float* peaks = h_.peaks(row_stats);
+    for (Index key = 0; key < h_.tokens; key += kKeys) {
+      const Index keys = lesser(kKeys, h_.tokens - key);
+      h_.score(key, keys);
+      gemm(h_.values.scalars(key), d_output_t_.rows, d_scores_.rows, keys, h_.count, h_.value_width,
+           false);
+      for (Index i = 0; i < h_.count; i += kLanes) {
+        const Vec peak = load(peaks + i, h_.count - i), mean = expected[i / kLanes];
+        const Vec inverse = load(peaks + h_.tokens + i, h_.count - i);
+        float *score = h_.scores.rows.data + i, *d_score = d_scores_.rows.data + i;
+        for (Index j = 0; j < keys * kQueries; j += kQueries) {
+          const Vec weight = pow2(load(score + j) - peak) * inverse;
+          store(score + j, weight);
+          store(d_score + j, weight * ((load(d_score + j) - mean) * scale));
+        }
+      }
+      gemm(h_.scores.scalars(), d_output_.rows, {d_values[key], d_values.pitch}, keys,
+           h_.value_width, h_.count, accumulate);
+      gemm(d_scores_.scalars(), queries_.rows, {d_keys[key], d_keys.pitch}, keys, h_.key_width,
+           h_.count, accumulate);
+      gemm(h_.keys.transposed(key), d_scores_.rows, d_queries_t_.rows, h_.key_width, h_.count, keys,
+           key > 0);
+    }
+    d_queries_t_.write(h_.block_of(dq).transposed());
+  }
+
+ private:
+  const Head& h_;
+  const Scratch queries_, d_output_, d_output_t_, output_t_, d_queries_t_, d_scores_;
+};
+
+struct Schedule {
+  Index heads, tokens, blocks, work;  // heads in the whole batch; query blocks in a head
+
+  explicit Schedule(const Three<Tensor>& qkv)
+      : heads(qkv.item[0].size[0] * qkv.item[0].size[1]),
+        tokens(qkv.item[0].size[2]),
+        blocks(divide_up(tokens, kQueries)),
+        work(heads * tokens * tokens * (qkv.item[0].size[3] + qkv.item[2].size[3])) {}
+};
+
+}  // namespace
+
+void attention_forward(const Three<Tensor>& qkv, float scale, Out y, Out row_stats, int threads) {
+  const Schedule s(qkv);
+  const Index tasks = s.heads * s.blocks;
+  parallel_ranges(worker_count(threads, tasks, s.work), tasks, [&](int, Index first, Index last) {
+    Head head(qkv);
+    const Scratch output_t(head.value_width, kQueries);
+    for (Index task = first; task < last; ++task) {
+      head.select(task / s.blocks);
+      head.select_queries(task % s.blocks * kQueries, scale);
+      attend_block(head, output_t, y, row_stats);
+    }
+  });
+}
+
+void attention_backward(In dy, const Three<Tensor>& qkv, In y, In row_stats, float scale,
+                        const Three<Tensor>& d_qkv, int threads) {
+  const Schedule s(qkv);
+  // With fewer heads than threads, each head's queries are split into parts. Each part then keeps
+  // its own gradient of the keys and values, and those are summed in order afterwards.
+  const Index parts = lesser(s.blocks, greater(1, threads / s.heads)), tasks = s.heads * parts;
+  const int workers = worker_count(threads, tasks, s.work);
+  const Index key_pitch = round_up(qkv.item[1].size[3]);
+  const Index value_pitch = round_up(qkv.item[2].size[3]);
+  const Index slot = s.tokens * (key_pitch + value_pitch);
+  const Buffer<> sums((parts > 1 ? tasks : workers) * slot);
+  const auto d_keys = [&](Index i) { return Rows{sums + i * slot, key_pitch}; };
+  const auto d_values = [&](Index i) { return Rows{d_keys(i)[s.tokens], value_pitch}; };
+  const auto write_head = [&](Index head, Index i) {
+    write_matrix(d_keys(i).data, key_pitch, head_of(d_qkv.item[1], head));
+    write_matrix(d_values(i).data, value_pitch, head_of(d_qkv.item[2], head));
+  };
+
+  parallel_ranges(workers, tasks, [&](int worker, Index first, Index last) {
+    Head head(qkv);
+    const BlockGradient gradient(head);
+    for (Index task = first; task < last; ++task) {
+      const Index part = task % parts, i = parts > 1 ? task : worker;
+      const Index start = s.blocks * part / parts, stop = s.blocks * (part + 1) / parts;
+      head.select(task / parts);
+      for (Index block = start; block < stop; ++block) {
+        head.select_queries(block * kQueries, scale);
+        gradient.run(dy, y, row_stats, scale, d_qkv.item[0], d_keys(i), d_values(i), block > start);
+      }
+      if (parts == 1) write_head(task, i);
+    }
+  });
+  if (parts == 1) return;
+  parallel_for(threads, s.heads, tasks * slot, [&](Index head) {
+    for (Index part = 1; part < parts; ++part) {
+      add_scaled(d_keys(head * parts).data, 1.f, d_keys(head * parts + part).data, slot);
+    }
+    write_head(head, head * parts);
+  });
+}
+
+}  // namespace rsfast::RSFAST_ISA

@@ -1,0 +1,75 @@
+// Focal-CIoU on contiguous (N, 4) boxes, one box to a lane.
+#include "cpu/kernels.h"
+#include "cpu/runtime.h"
+
+namespace rsfast::RSFAST_ISA {
+namespace {
+
+// Transposing four vectors of boxes leaves box `box_in_lane(i)` in lane i.
+constexpr int box_in_lane(int lane) { return lane % 4 * (kLanes / 4) + lane / 4; }
+constexpr int lane_of_box(int box) { return box % (kLanes / 4) * 4 + box / (kLanes / 4); }
+
+template <int Source(int), int... Lane>
+RSFAST_INLINE Vec reorder(Vec v, std::integer_sequence<int, Lane...>) {
+  return RSFAST_SHUFFLE(v, v, Source(Lane)...);
+}
+
+RSFAST_INLINE Box<Vec> load_boxes(const Tensor& boxes, Index first, Index count) {
+  Vec rows[4];
+  with_element_type(boxes.dtype, [&](auto element) RSFAST_LAMBDA {
+    const auto* p = boxes.as<decltype(element)>() + 4 * first;
+    RSFAST_UNROLL for (int i = 0; i < 4; ++i) {
+      rows[i] = load(p + i * kLanes, greater(0, 4 * count - i * kLanes));
+    }
+  });
+  transpose(rows);
+  return {rows[0], rows[1], rows[2], rows[3]};
+}
+
+RSFAST_INLINE void store_boxes(const Tensor& boxes, Index first, Index count, const Box<Vec>& box) {
+  if (!boxes.data) return;
+  Vec rows[4] = {box.x1, box.y1, box.x2, box.y2};
+  transpose(rows);
+  with_element_type(boxes.dtype, [&](auto element) RSFAST_LAMBDA {
+    auto* p = boxes.as<decltype(element)>() + 4 * first;
+    RSFAST_UNROLL for (int i = 0; i < 4; ++i) {
+      store(p + i * kLanes, rows[i], greater(0, 4 * count - i * kLanes));
+    }
+  });
+}
+
+// Calls body(first, count, pairs) for each vector of pairs.
+template <class Body>
+void for_each_vector(In pred, In target, Focus focus, int threads, const Body& body) {
+  const Index pairs = pred.size[0];
+  parallel_for(threads, divide_up(pairs, kLanes), 100 * pairs, [&](Index task) RSFAST_LAMBDA {
+    const Index first = task * kLanes, count = pairs - first;
+    body(first, count,
+         FocalCiou<Vec>(load_boxes(pred, first, count), load_boxes(target, first, count), focus));
+  });
+}
+
+}  // namespace
+
+void focal_ciou_forward(In pred, In target, Focus focus, Out loss, int threads) {
+  for_each_vector(pred, target, focus, threads,
+                  [&](Index first, Index count, const FocalCiou<Vec>& pairs) RSFAST_LAMBDA {
+                    store(loss.as() + first, reorder<lane_of_box>(pairs.loss(), Lanes{}), count);
+                  });
+}
+
+// d_loss has a stride of 1, or of 0 if it was expanded.
+void focal_ciou_backward(In d_loss, In pred, In target, Focus focus, Out d_pred, Out d_target,
+                         int threads) {
+  for_each_vector(pred, target, focus, threads,
+                  [&](Index first, Index count, const FocalCiou<Vec>& pairs) RSFAST_LAMBDA {
+                    const Vec d =
+                        d_loss.stride[0] ? load(d_loss.as() + first, count) : splat(*d_loss.as());
+                    Box<Vec> of_pred, of_target;
+                    pairs.backward(reorder<box_in_lane>(d, Lanes{}), of_pred, of_target);
+                    store_boxes(d_pred, first, count, of_pred);
+                    store_boxes(d_target, first, count, of_target);
+                  });
+}
+
+}  // namespace rsfast::RSFAST_ISA

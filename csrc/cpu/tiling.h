@@ -1,0 +1,148 @@
+// Streams over (B, C, H, W) maps in memory order, with one loop body for both layouts.
+//
+// A tile is a matrix cut from one image. In channels-last its rows are positions and its columns
+// channels. In NCHW it is a run of one channel's positions, folded into rows of one vector. Either
+// way a column belongs to one channel, so per-channel values and sums simply live in lanes.
+// Every map's H and W must merge into a single stride.
+#pragma once
+
+#include "cpu/runtime.h"
+
+namespace rsfast::RSFAST_ISA {
+
+// Floats indexed by (slot, quantity, channel), with whole vectors of channels.
+class ChannelTable {
+ public:
+  ChannelTable(Index slots, int quantities, Index channels)
+      : pitch(round_up(channels)), quantities_(quantities), data_(slots * quantities * pitch) {}
+  RSFAST_INLINE float* at(Index slot, int quantity) const {
+    return data_ + (slot * quantities_ + quantity) * pitch;
+  }
+  const Index pitch;
+
+ private:
+  const int quantities_;
+  Buffer<> data_;
+};
+
+// Some rows of one vector-wide column of a tile.
+struct Strip {
+  Index column, first_row, last_row, lanes;
+};
+
+template <class T>
+struct TileView {
+  T* data;
+  Index row_stride;
+
+  RSFAST_INLINE Vec get(const Strip& s, Index row) const {
+    return load(data + row * row_stride + s.column, s.lanes);
+  }
+  RSFAST_INLINE void set(const Strip& s, Index row, Vec v) const {
+    store(data + row * row_stride + s.column, v, s.lanes);
+  }
+};
+
+inline Index position_stride(const Tensor& map) { return map.stride[map.size[3] > 1 ? 3 : 2]; }
+
+struct Tile {
+  bool channels_last;
+  Index image, channel, position;  // of the first element
+  Index slot;                      // image * chunks + chunk
+  Index positions, width;
+
+  template <class T>
+  RSFAST_INLINE TileView<T> view(const Tensor& map) const {
+    const Index step = position_stride(map);
+    return {map.as<T>() + image * map.stride[0] + channel * map.stride[1] + position * step,
+            channels_last ? step : kLanes};
+  }
+
+  // A value per channel of this tile's image, in the lanes of a strip.
+  RSFAST_INLINE Vec lanes_of(const ChannelTable& table, int quantity, const Strip& s) const {
+    const float* values = table.at(image, quantity);
+    return channels_last ? load(values + s.column) : splat(values[channel]);
+  }
+
+  template <class Body>
+  RSFAST_INLINE void for_each_strip(Body&& body) const {
+    const Index rows = channels_last ? positions : positions / kLanes;
+    // Short strips keep the walk close to memory order, which the prefetchers follow.
+    const Index height = channels_last ? greater(4, 256 / width) : rows;
+    const Index rest = channels_last ? width % kLanes : positions % kLanes;
+    const Index whole = channels_last ? width - rest : kLanes;
+    for (Index top = 0; top < rows; top += height) {
+      const Index bottom = lesser(top + height, rows);
+      for (Index column = 0; column < whole; column += kLanes) {
+        body(Strip{column, top, bottom, kLanes});
+      }
+      if (channels_last && rest) body(Strip{whole, top, bottom, rest});
+    }
+    if (!channels_last && rest) body(Strip{0, rows, rows + 1, rest});
+  }
+};
+
+// Running values in a tile's lanes, which end up in the tile's slot of a table.
+template <int Quantities>
+class TileState {
+ public:
+  RSFAST_INLINE TileState(const Tile& tile, const ChannelTable& table)
+      : tile_(tile),
+        table_(table),
+        data_(tile.channels_last ? table.at(tile.slot, 0) : local_),
+        pitch_(tile.channels_last ? table.pitch : kLanes) {}
+
+  RSFAST_INLINE float* at(int quantity, Index column = 0) {
+    return data_ + quantity * pitch_ + column;
+  }
+
+  // For NCHW, where all the lanes are one channel: where that channel's value belongs.
+  RSFAST_INLINE float& folded(int quantity) {
+    return table_.at(tile_.slot, quantity)[tile_.channel];
+  }
+  RSFAST_INLINE void fold_sum(int quantity) { folded(quantity) = sum_lanes(load(at(quantity))); }
+
+ private:
+  const Tile& tile_;
+  const ChannelTable& table_;
+  alignas(64) float local_[Quantities * kLanes] = {};
+  float* const data_;
+  const Index pitch_;
+};
+
+struct Tiling {
+  static constexpr Index kMostRows = 256;  // bounds the rounding error of a lane's running sum
+
+  const Index images, channels, area;
+  const bool channels_last;
+  const Index chunk_size, chunks;  // each image's positions are cut into chunks
+
+  // `dense` is a map that the op allocated, in the layout that all its maps share.
+  explicit Tiling(const Tensor& dense)
+      : images(dense.size[0]),
+        channels(dense.size[1]),
+        area(dense.size[2] * dense.size[3]),
+        channels_last(dense.stride[1] == 1 && channels > 1),
+        chunk_size(
+            round_up(divide_up(area, divide_up(area, kMostRows * (channels_last ? 1 : kLanes))))),
+        chunks(divide_up(area, chunk_size)) {}
+
+  Index positions_in(Index chunk) const { return lesser(chunk_size, area - chunk * chunk_size); }
+
+  // A second pass runs `backwards`, to start on what the first left in cache.
+  template <class Body>
+  void for_each_tile(int threads, bool backwards, const Body& body) const {
+    const Index planes = channels_last ? 1 : channels, tasks = images * planes * chunks;
+    const int workers = worker_count(threads, tasks, 10 * images * channels * area);
+    parallel_ranges(workers, tasks, [&](int, Index first, Index last) {
+      for (Index i = first; i < last; ++i) {
+        const Index task = backwards ? first + last - 1 - i : i;
+        const Index chunk = task % chunks, image = task / chunks / planes;
+        body(Tile{channels_last, image, task / chunks % planes, chunk * chunk_size,
+                  image * chunks + chunk, positions_in(chunk), channels_last ? channels : kLanes});
+      }
+    });
+  }
+};
+
+}  // namespace rsfast::RSFAST_ISA

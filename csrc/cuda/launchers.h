@@ -1,0 +1,21 @@
+// The CUDA kernels' entry points. They take the same tensors as their CPU twins.
+#pragma once
+
+#include "common/focal_ciou.h"
+
+namespace rsfast::cuda {
+
+struct Stream {
+  int device;
+  uintptr_t handle;
+};
+
+// Why the kernels cannot run on this device, or an empty string.
+const char* obstacle(int device);
+
+void focal_ciou_forward(const Tensor& pred, const Tensor& target, Focus, const Tensor& loss,
+                        Stream);
+void focal_ciou_backward(const Tensor& d_loss, const Tensor& pred, const Tensor& target, Focus,
+                         const Tensor& d_pred, const Tensor& d_target, Stream);
+
+}  // namespace rsfast::cuda

@@ -1,0 +1,33 @@
+"""Fused kernels and detectors for aerial and satellite images."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rsfast.evaluation import evaluate
+    from rsfast.inference import load
+    from rsfast.models import create_model
+    from rsfast.ops import use_backend
+    from rsfast.training import train
+
+__all__ = ["create_model", "evaluate", "load", "train", "use_backend"]
+
+_HOMES = {
+    "create_model": "models",
+    "evaluate": "evaluation",
+    "load": "inference",
+    "train": "training",
+    "use_backend": "ops",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"rsfast.{_HOMES[name]}"), name)
+    if name in ("nn", "ops"):
+        return import_module(f"rsfast.{name}")
+    raise AttributeError(f"module 'rsfast' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "nn", "ops"]

@@ -1,0 +1,137 @@
+"""What is measured: modules with their inputs, and the same maths in plain PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rsfast import ops
+from rsfast.models import create_model
+from rsfast.nn import EMA, MHSA, PFEM, FocalCIoULoss
+from rsfast.ops.attention.reference import merge_heads, unpack
+from rsfast.ops.ema.reference import ema
+from rsfast.ops.focal_ciou.reference import focal_ciou
+from rsfast.ops.pfem.reference import pfem_gate
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    shape: Shape
+    module: Callable[[], nn.Module]
+    inputs: Callable[[], list[Tensor]]  # those that need a gradient say so
+    # (module, *inputs) -> output, with no rsfast call in it. None runs the reference back end.
+    plain: Callable[..., Any] | None = None
+    cpu_target: float | None = None  # speed-ups of forward plus backward: float32 on a CPU,
+    gpu_target: float | None = None  # and 16 bits on a GPU
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} {'x'.join(map(str, self.shape))}"
+
+
+def _maps(shape: Shape, count: int = 1) -> list[Tensor]:
+    return [torch.randn(shape, requires_grad=True) for _ in range(count)]
+
+
+def _boxes(count: int, extent: float) -> Tensor:
+    corner = torch.rand(count, 2) * extent * 0.8
+    return torch.cat([corner, corner + (0.02 + torch.rand(count, 2) * 0.18) * extent], dim=1)
+
+
+def ema_case(shape: Shape, factor: int = 32, **targets: float) -> Case:
+    def plain(m: EMA, x: Tensor) -> Tensor:
+        return ema(x, m.groups, m.gn, m.conv1x1, m.conv3x3)
+
+    name = "EMA" if factor == 32 else f"EMA, factor {factor},"
+    module = partial(EMA, shape[1], factor=factor)
+    return Case(name, shape, module, partial(_maps, shape), plain, **targets)
+
+
+def mhsa_case(shape: Shape, **targets: float) -> Case:
+    def plain(m: MHSA, x: Tensor) -> Tensor:
+        q, k, v = unpack(m.qkv(x.flatten(2).transpose(1, 2)), m.heads, x.shape[1])
+        y = m.proj(merge_heads(F.scaled_dot_product_attention(q, k, v)))
+        return y.transpose(1, 2).reshape(x.shape)
+
+    return Case("MHSA", shape, partial(MHSA, shape[1]), partial(_maps, shape), plain, **targets)
+
+
+class PfemGate(nn.Module):
+    """PFEM without its two convolutions."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        block = PFEM(channels)
+        self.bn_gate, self.bn1x1, self.bn3x3 = block.bn_gate, block.bn1x1, block.bn3x3
+        self.gate = block.gate
+
+    def forward(self, x: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        return ops.pfem_gate(x, first, second, (self.bn_gate, self.bn1x1, self.bn3x3), self.gate)
+
+
+def _plain_gate(m: PFEM | PfemGate, *maps: Tensor) -> Tensor:
+    return pfem_gate(maps, (m.bn_gate, m.bn1x1, m.bn3x3), m.gate)
+
+
+def pfem_case(shape: Shape, **targets: float) -> Case:
+    def plain(m: PFEM, x: Tensor) -> Tensor:
+        return _plain_gate(m, x, m.conv1x1(x), m.conv3x3(x))
+
+    return Case("PFEM", shape, partial(PFEM, shape[1]), partial(_maps, shape), plain, **targets)
+
+
+def pfem_gate_case(shape: Shape, **targets: float) -> Case:
+    module = partial(PfemGate, shape[1])
+    return Case("PFEM gate", shape, module, partial(_maps, shape, 3), _plain_gate, **targets)
+
+
+def focal_ciou_case(pairs: int, **targets: float) -> Case:
+    def inputs() -> list[Tensor]:
+        target = _boxes(pairs, 640)
+        return [(target + 3 * torch.randn(pairs, 4)).requires_grad_(), target]
+
+    def plain(m: FocalCIoULoss, pred: Tensor, target: Tensor) -> Tensor:
+        return focal_ciou(pred, target, m.gamma, hard=True).mean()
+
+    return Case("Focal-CIoU", (pairs, 4), FocalCIoULoss, inputs, plain, **targets)
+
+
+def model_case(name: str, batch: int, imgsz: int, *, with_targets: bool) -> Case:
+    """A detector at 20 classes. With targets, 30 boxes an image, it gives the loss."""
+    shape = (batch, 3, imgsz, imgsz)
+
+    def inputs() -> list[Tensor]:
+        count = 30 * batch
+        indices = torch.stack([torch.arange(count) % batch, torch.randint(20, (count,))], dim=1)
+        targets = torch.cat([indices, _boxes(count, imgsz)], dim=1)
+        return [torch.rand(shape), targets] if with_targets else [torch.rand(shape)]
+
+    return Case(name, shape, partial(create_model, name, 20), inputs)
+
+
+TARGET_CASES = [
+    ema_case((16, 256, 20, 20), cpu_target=8, gpu_target=3),
+    ema_case((16, 64, 80, 80), factor=8, cpu_target=8, gpu_target=3),
+    mhsa_case((16, 256, 20, 20), cpu_target=1.5, gpu_target=1.1),
+    pfem_case((16, 32, 80, 80), cpu_target=1.4, gpu_target=1.5),
+    pfem_gate_case((16, 32, 80, 80), cpu_target=3, gpu_target=2),
+    focal_ciou_case(2_000, cpu_target=2, gpu_target=2),
+    focal_ciou_case(200_000, cpu_target=5, gpu_target=2),
+]
+
+# Batch 1, odd sizes and other widths. None may be slower than eager PyTorch.
+OTHER_CASES = [
+    *map(ema_case, [(1, 256, 20, 20), (4, 256, 25, 25), (2, 256, 32, 32), (3, 96, 13, 37)]),
+    ema_case((1, 64, 160, 160), factor=8),
+    *map(mhsa_case, [(1, 256, 20, 20), (4, 256, 25, 25), (2, 256, 32, 32), (3, 96, 13, 37)]),
+    *map(pfem_case, [(1, 128, 20, 20), (4, 128, 25, 25), (2, 64, 32, 32), (3, 24, 13, 37)]),
+    pfem_case((1, 32, 160, 160)),
+    *map(focal_ciou_case, [1, 37, 30_001]),
+]

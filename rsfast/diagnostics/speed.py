@@ -1,0 +1,167 @@
+"""Times rsfast beside plain PyTorch. Contenders take turns in one process; medians are quoted."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from rsfast.diagnostics.cases import Case
+from rsfast.ops import use_backend
+
+FORMATS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    training: bool = True  # forward plus backward, else forward in eval mode without gradients
+
+
+class Contender:
+    """One way to run a case: "fused", "eager" or "compiled", in one memory format."""
+
+    def __init__(self, case: Case, setting: Setting, way: str, layout: str) -> None:
+        self.setting, self.way, self.layout = setting, way, layout
+        self.backend = "fused" if way == "fused" else "reference"
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            module, inputs = case.module(), case.inputs()
+        # Ops run wholly in the dtype. Models run under autocast, as they are trained.
+        self.autocast = case.plain is None and setting.dtype != torch.float32
+        dtype = torch.float32 if self.autocast else setting.dtype
+        self.module = module.to(setting.device, dtype).train(setting.training)
+        self.module.to(memory_format=FORMATS[layout])  # type: ignore[call-overload]
+        self.inputs = [
+            self._laid_out(t.detach().to(setting.device, dtype)).requires_grad_(t.requires_grad)
+            for t in inputs
+        ]
+        self.leaves = [t for t in (*self.inputs, *self.module.parameters()) if t.requires_grad]
+        self.call: Callable[..., Any] = self.module
+        if way != "fused" and case.plain is not None:
+            self.call = partial(case.plain, self.module)
+        if way == "compiled":
+            self.call = torch.compile(self.call, dynamic=False)
+        self.upstream: Tensor | None = None
+
+    def _laid_out(self, t: Tensor) -> Tensor:
+        return t.contiguous(memory_format=FORMATS[self.layout]) if t.dim() == 4 else t
+
+    def forward(self) -> Any:
+        if not self.autocast:
+            return self.call(*self.inputs)
+        with torch.autocast(self.setting.device.type, self.setting.dtype):
+            return self.call(*self.inputs)
+
+    def step(self) -> None:
+        y = self.forward()
+        if self.setting.training:
+            y = sum(y.values()) if isinstance(y, dict) else y
+            if self.upstream is None:
+                self.upstream = torch.randn_like(y)  # dense, and laid out as the output is
+            torch.autograd.grad(y, self.leaves, self.upstream)
+
+    def run(self, seconds: float, at_least: int) -> list[float]:
+        """Call `step` for this long. Returns each call's seconds."""
+        times: list[float] = []
+        on_gpu = self.setting.device.type == "cuda"
+        with use_backend(self.backend), torch.set_grad_enabled(self.setting.training):
+            deadline = time.perf_counter() + seconds
+            while (start := time.perf_counter()) < deadline or len(times) < at_least:
+                self.step()
+                if on_gpu:
+                    torch.cuda.synchronize(self.setting.device)
+                times.append(time.perf_counter() - start)
+        return times
+
+    def saved_bytes(self) -> int:
+        """The memory that the forward pass keeps for the backward pass, parameters aside."""
+        storages: dict[int, int] = {}
+
+        def note(t: Tensor) -> Tensor:
+            storages[t.untyped_storage().data_ptr()] = t.untyped_storage().nbytes()
+            return t.detach()
+
+        with use_backend(self.backend), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
+            output = self.forward()  # held, so that no address is used twice
+        del output
+        for tensor in (*self.module.parameters(), *self.module.buffers()):
+            storages.pop(tensor.untyped_storage().data_ptr(), None)
+        return sum(storages.values())
+
+
+def race(contenders: Mapping[str, Contender], seconds: float) -> dict[str, float]:
+    """Each contender's median milliseconds, over five turns that take about `seconds` in all."""
+    for contender in contenders.values():
+        contender.run(0, at_least=2)
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(5):
+        for name, contender in contenders.items():
+            times[name] += contender.run(seconds / 5 / len(contenders), at_least=1)
+    return {name: 1e3 * statistics.median(values) for name, values in times.items()}
+
+
+def count_gflops(case: Case, training: bool) -> float:
+    """The reference's convolutions and matrix products, at two operations a multiply-add."""
+    module, inputs = case.module().train(training), case.inputs()
+    with use_backend("reference"), FlopCounterMode(display=False) as counter:
+        y = module(*inputs)
+        if training:
+            (sum(y.values()) if isinstance(y, dict) else y.sum()).backward()
+    return counter.get_total_flops() / 1e9
+
+
+@dataclass(frozen=True)
+class Comparison:
+    title: str
+    training: bool
+    fused_ms: dict[str, float]  # by memory format
+    peer_ms: dict[str, float]  # by way and memory format
+    fused_saved_mb: float
+    eager_saved_mb: float
+    gflops: float
+
+    @property
+    def fastest_peer(self) -> str:
+        return min(self.peer_ms, key=self.peer_ms.__getitem__)
+
+    def speed_up(self, layout: str = "channels-last") -> float:
+        """Over the fastest peer, whatever its memory format."""
+        return self.peer_ms[self.fastest_peer] / self.fused_ms[layout]
+
+
+def compare(
+    case: Case, setting: Setting, *, compiled: bool = False, seconds: float = 2.0
+) -> Comparison:
+    """Race the kernels against eager PyTorch and, if `compiled`, torch.compile."""
+    # Models choose their own format, and boxes have none.
+    layouts = list(FORMATS) if case.plain and len(case.shape) == 4 else ["channels-last"]
+    if compiled:
+        torch.compiler.reset()  # past its limit of recompilations it would fall back to eager
+    contenders = {
+        f"{way} {layout}" if len(layouts) > 1 else way: Contender(case, setting, way, layout)
+        for way in ("fused", "eager", "compiled")[: 3 if compiled else 2]
+        for layout in layouts
+    }
+    medians = race(contenders, seconds)
+    saved = {
+        way: min(c.saved_bytes() for c in contenders.values() if c.way == way) / 1e6
+        if setting.training
+        else 0.0
+        for way in ("fused", "eager")
+    }
+    return Comparison(
+        case.title,
+        setting.training,
+        {c.layout: medians[name] for name, c in contenders.items() if c.way == "fused"},
+        {name: medians[name] for name, c in contenders.items() if c.way != "fused"},
+        saved["fused"],
+        saved["eager"],
+        count_gflops(case, setting.training),
+    )

@@ -1,0 +1,82 @@
+"""Task-aligned assignment of boxes to anchors.
+
+It works on a flat list of (box, anchor) candidates, so memory follows their number and never
+batch x boxes x anchors. A `cell` is an anchor in one image: image x anchors + anchor.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rsfast.models.head import Level, Predictions, decode_boxes
+from rsfast.ops import focal_ciou_loss
+
+ANCHORS_PER_BOX = 10
+SCORE_POWER, OVERLAP_POWER = 0.5, 6.0
+
+
+class Assignment(NamedTuple):
+    """One entry for each anchor that has a box."""
+
+    cell: Tensor
+    box: Tensor  # a row of the targets
+    score: Tensor  # the target for that box's class
+
+
+@torch.no_grad()
+def assign(predictions: Predictions, images: Tensor, labels: Tensor, boxes: Tensor) -> Assignment:
+    """Match the (T, 4) boxes, given each one's image and label."""
+    centres, strides = predictions.anchors()
+    box, anchor = _candidates(boxes, predictions.levels)
+    cell = images[box] * len(centres) + anchor
+    cells, slot = cell.unique(return_inverse=True)
+    logits = predictions.box_logits.flatten(0, 1)[cells].to(predictions.dtype)
+    predicted = decode_boxes(logits, centres[cells % len(centres)], strides[cells % len(centres)])
+    overlap = (1 - focal_ciou_loss(predicted[slot], boxes[box], gamma=0.0)).clamp(min=0)
+    score = predictions.class_logits.flatten(0, 1)[cell, labels[box]].to(overlap.dtype).sigmoid()
+    metric = score**SCORE_POWER * overlap**OVERLAP_POWER
+
+    taken = _rank_within(box, metric) < ANCHORS_PER_BOX
+    # An anchor taken twice goes to the box that it overlaps most, even one that passed it over.
+    contested = torch.bincount(slot[taken], minlength=len(cells))[slot] > 1
+    kept = taken & ~contested
+    kept[contested] = _rank_within(slot[contested], overlap[contested]) == 0
+
+    box, metric, overlap = box[kept], metric[kept], overlap[kept]
+    best_metric, best_overlap = (
+        values.new_zeros(len(boxes)).scatter_reduce(0, box, values, "amax")[box]
+        for values in (metric, overlap)
+    )
+    return Assignment(cell[kept], box, metric * best_overlap / (best_metric + 1e-9))
+
+
+def _candidates(boxes: Tensor, levels: Sequence[Level]) -> tuple[Tensor, Tensor]:
+    """The (box, anchor) pairs whose anchor lies strictly inside the box, in that order."""
+    low, high = boxes[:, None, :2], boxes[:, None, 2:]
+    # Sides are widened to the second stride, so that the smallest box has candidates too.
+    least, centre = levels[1].stride, (low + high) / 2
+    narrow = high - low < least
+    low, high = (centre - least / 2).where(narrow, low), (centre + least / 2).where(narrow, high)
+
+    table = torch.tensor([[n.stride, n.width, n.height] for n in levels], device=boxes.device)
+    stride, size = table[:, :1], table[:, 1:]
+    first = ((low / stride - 0.5).floor() + 1).clamp(min=0).minimum(size).long()  # (T, levels, 2)
+    extent = ((high / stride - 0.5).ceil().clamp(min=0).minimum(size).long() - first).clamp(min=0)
+    level_start = size.prod(1).cumsum(0) - size.prod(1)
+    corner = (level_start + first[..., 1] * size[:, 0] + first[..., 0]).flatten()
+
+    counts = extent.prod(2).flatten()
+    window = torch.repeat_interleave(counts)  # one for each box and level
+    within = torch.arange(len(window), device=boxes.device) - (counts.cumsum(0) - counts)[window]
+    columns, row_length = extent[..., 0].flatten()[window], size[:, 0][window % len(levels)]
+    return window // len(levels), corner[window] + within // columns * row_length + within % columns
+
+
+def _rank_within(group: Tensor, value: Tensor) -> Tensor:
+    """Each entry's place in its group, largest value first and ties to the earlier entry."""
+    order = value.argsort(descending=True, stable=True)
+    grouped, regrouping = group[order].sort(stable=True)
+    place = torch.arange(len(group), device=group.device) - torch.searchsorted(grouped, grouped)
+    return torch.empty_like(place).scatter(0, order[regrouping], place)

@@ -1,0 +1,116 @@
+"""Flash-style attention over packed q, k and v. The kernels never hold the score matrix."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rsfast.ops.attention import reference
+from rsfast.ops.backend import use_kernel
+from rsfast.ops.checks import autocast_dtype, check_map, check_tensors, is_plain
+from rsfast.ops.layout import memory_format
+from rsfast.ops.operator import Operator, Tensors, differentiable
+
+WIDEST_TRITON_KEY = 256  # wider heads do not fit in shared memory
+
+
+def attention(
+    qkv: Tensor, heads: int, *, value_channels: int | None = None, scale: float | None = None
+) -> Tensor:
+    """softmax(scale q k^T) v for each head. (B, N, 2 K + V) -> (B, N, V).
+
+    The channels hold q, k and v in that order, each split into contiguous heads. V is
+    `value_channels`, by default equal to K. `scale` defaults to 1 / sqrt(K / heads).
+    """
+    if qkv.dim() != 3:
+        raise ValueError(f"Attention expects a (B, N, channels) tensor, not {tuple(qkv.shape)}.")
+    if not qkv.is_floating_point():
+        raise TypeError(f"Attention expects a floating-point tensor, not {qkv.dtype}.")
+    channels = qkv.shape[2]
+    values = channels // 3 if value_channels is None else value_channels
+    keys = (channels - values) // 2
+    fits = min(heads, keys, values) > 0 and 2 * keys + values == channels
+    if not fits or keys % heads or values % heads or (value_channels is None and keys != values):
+        raise ValueError(
+            f"{channels} channels do not split into q, k and {values} channels of v "
+            f"with {heads} heads each."
+        )
+    scale = (keys // heads) ** -0.5 if scale is None else scale
+    if (low_precision := autocast_dtype(qkv)) is not None:
+        qkv = qkv.to(low_precision)
+    if not use_kernel(qkv, "triton"):
+        return reference.attention(qkv, heads, values, scale)
+    if _sdpa_is_faster(qkv, keys // heads, values // heads):
+        q, k, v = reference.unpack(qkv.contiguous(), heads, values)
+        return reference.merge_heads(F.scaled_dot_product_attention(q, k, v, scale=scale))
+    return _fused(qkv, heads, values, scale)[0]
+
+
+def self_attention(x: Tensor, heads: int, qkv: nn.Linear, proj: nn.Linear) -> Tensor:
+    """proj(attention(qkv(x))) with a map's positions as tokens. (B, C, H, W) -> (B, C, H, W).
+
+    The result keeps x's memory format.
+    """
+    if is_plain(qkv, nn.Linear):
+        check_map("MHSA", x, qkv.in_features)
+        check_tensors("MHSA", x, [qkv.weight], [(qkv.out_features, qkv.in_features)])
+    y = _project(attention(_project(x.flatten(2).transpose(1, 2), qkv), heads), proj)
+    y = y.transpose(1, 2).unflatten(2, x.shape[2:])
+    return y.contiguous(memory_format=memory_format(x))
+
+
+def _project(tokens: Tensor, layer: nn.Linear) -> Tensor:
+    """layer(tokens). On a CPU, oneDNN's 1x1 convolution is up to three times as fast as Linear."""
+    if tokens.is_cpu and is_plain(layer, nn.Linear) and use_kernel(tokens, "triton"):
+        columns = tokens.unsqueeze(1).permute(0, 3, 1, 2)  # (B, C, 1, N)
+        return (
+            F.conv2d(columns, layer.weight[:, :, None, None], layer.bias).squeeze(2).transpose(1, 2)
+        )
+    return layer(tokens)
+
+
+def _sdpa_is_faster(qkv: Tensor, key_width: int, value_width: int) -> bool:
+    if qkv.is_cuda:
+        # Before Ampere, Triton's products lose the tensor cores.
+        return (
+            key_width > WIDEST_TRITON_KEY or torch.cuda.get_device_properties(qkv.device).major < 8
+        )
+    return False
+
+
+def _empty_tokens(like: Tensor, channels: int) -> Tensor:
+    """(B, N, channels), with channels or tokens adjacent in memory as they are in `like`."""
+    batch, tokens, _ = like.shape
+    if like.stride(2) == 1:
+        return like.new_empty(batch, tokens, channels)
+    return like.new_empty_strided((batch, tokens, channels), (tokens * channels, 1, tokens))
+
+
+def _allocate(qkv: Tensor, heads: int, value_channels: int, scale: float) -> Tensors:
+    # For each query: its largest score in units of log 2, and 1 / its sum of exponentials.
+    row_stats = qkv.new_empty(qkv.shape[0], heads, 2, qkv.shape[1], dtype=torch.float32)
+    return _empty_tokens(qkv, value_channels), row_stats
+
+
+def _allocate_gradient(dy: Tensor, qkv: Tensor, *_: Any) -> Tensors:
+    return (_empty_tokens(qkv, qkv.shape[2]),)
+
+
+def _gradients(needed: Sequence[bool], dy: Tensor, *rest: Any) -> list[Tensor]:
+    qkv, y, row_stats, _heads, _value_channels, scale = rest
+    return [_backward(dy, qkv, y, row_stats, scale)]
+
+
+_forward = Operator(
+    __name__,
+    "attention(Tensor qkv, int heads, SymInt value_channels, float scale) -> (Tensor, Tensor)",
+    _allocate,
+)
+_backward = Operator(
+    __name__,
+    "attention_backward(Tensor dy, Tensor qkv, Tensor y, Tensor row_stats, float scale) -> Tensor",
+    _allocate_gradient,
+)
+_fused = differentiable(_forward, _gradients, reference.attention, saves_result=True)

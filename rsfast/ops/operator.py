@@ -1,0 +1,141 @@
+"""Registers kernels with torch's dispatcher and with autograd."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rsfast.ops import backend, kernels
+
+Tensors = tuple[Tensor, ...]
+
+_library = torch.library.Library("rsfast", "DEF")
+
+
+class Operator:
+    """torch.ops.rsfast.<name>: allocates the outputs, then has a launcher fill them.
+
+    The launcher is the function of the same name in `package`'s `native` or `triton` module. It
+    takes the operator's arguments followed by its outputs.
+    """
+
+    def __init__(
+        self,
+        package: str,
+        schema: str,
+        allocate: Callable[..., Tensors],
+        gpu_kernels: kernels.GpuKernels = "triton",
+    ) -> None:
+        self.name = schema.partition("(")[0]
+        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.overload = getattr(torch.ops.rsfast, self.name).default
+        has_triton = gpu_kernels == "triton"
+
+        @cache
+        def launcher(triton: bool) -> Callable[..., None]:
+            return getattr(
+                import_module(f"{package}.{'triton' if triton else 'native'}"), self.name
+            )
+
+        def fake(*arguments: Any) -> Tensor | Tensors:
+            outputs = allocate(*arguments)
+            return outputs if len(outputs) > 1 else outputs[0]
+
+        def run(*arguments: Any) -> Tensor | Tensors:
+            outputs = allocate(*arguments)
+            launcher(has_triton and kernels.runs_triton(arguments[0]))(*arguments, *outputs)
+            return outputs if len(outputs) > 1 else outputs[0]
+
+        def run_on_gpu(*arguments: Any) -> Tensor | Tensors:
+            with torch.cuda.device(arguments[0].device.index):
+                return run(*arguments)
+
+        _library.impl(self.name, run, "CPU")
+        _library.impl(self.name, run_on_gpu, "CUDA")
+        torch.library.register_fake(self.overload, fake, lib=_library)
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Run without recording a gradient."""
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.overload(*arguments)
+
+
+def differentiable(
+    operator: Operator,
+    gradients: Callable[..., Sequence[Tensor | None]],
+    reference: Callable[..., Tensor],
+    *,
+    saves_result: bool = False,
+) -> Callable[..., Any]:
+    """Give an operator a gradient, and return the quickest way to call it.
+
+    The operator takes tensors, then options. Its first output is the result, and the others are
+    for the backward pass: `gradients(needed, d_result, *tensors, *outputs, *options)`, where the
+    outputs include the result only with `saves_result`. `reference` takes the operator's
+    arguments, and serves double backward.
+    """
+    overload = operator.overload
+    count = sum("Tensor" in str(argument.type) for argument in overload._schema.arguments)
+    no_gradients = (None,) * len(overload._schema.arguments)
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        returned = operator(*arguments)
+        outputs = returned if type(returned) is tuple else (returned,)
+        ctx.options = arguments[count:]
+        ctx.save_for_backward(*arguments[:count], *outputs[0 if saves_result else 1 :])
+        if len(outputs) > 1:
+            ctx.mark_non_differentiable(*outputs[1:])
+            ctx.set_materialize_grads(False)
+        return returned
+
+    def backward(ctx: Any, d_result: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        if d_result is None:
+            return no_gradients
+        saved, needed = ctx.saved_tensors, ctx.needs_input_grad
+        if torch.is_grad_enabled():
+            found = _through_reference(reference, saved[:count], ctx.options, needed, d_result)
+        else:
+            found = gradients(needed, d_result, *saved, *ctx.options)
+        return (*found, *no_gradients[len(found) :])
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"rsfast_{operator.name}", (torch.autograd.Function,), methods)
+    _library.impl(operator.name, function.apply, "Autograd")
+    # Function.apply wraps this for torch.func transforms, which never reach a kernel.
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return overload(*arguments)
+        return apply(*arguments) if torch.is_grad_enabled() else operator(*arguments)
+
+    return call
+
+
+def _through_reference(
+    reference: Callable[..., Tensor],
+    tensors: Sequence[Tensor | None],
+    options: Sequence[Any],
+    needed: Sequence[bool],
+    d_result: Tensor,
+) -> Sequence[Tensor | None]:
+    backend.fall_back("there is no kernel for double backward.")
+    # Views, so that no gradient flows between inputs that were computed from one another.
+    inputs: list[Any] = [t if t is None else t.float().view_as(t) for t in tensors]
+    wanted = [t for t, need in zip(inputs, needed, strict=False) if need]
+    with torch.autocast(d_result.device.type, enabled=False):
+        result = reference(*inputs, *options)
+    found = iter(torch.autograd.grad(result, wanted, d_result.float(), create_graph=True))
+    return [next(found) if need else None for need in needed]
+
+
+def split_gradients(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Cut a kernel's one float32 vector of gradients into the parameters' shapes."""
+    dtype = parameters[0].dtype
+    if dtype is not torch.float32 and all(p.dtype is dtype for p in parameters):
+        flat = flat.to(dtype)  # one cast, where autograd would make one for each
+    pieces = flat.split_with_sizes([p.numel() for p in parameters])
+    return [g if p.dim() == 1 else g.view(p.shape) for g, p in zip(pieces, parameters, strict=True)]
