@@ -22,7 +22,7 @@ if(RSFAST_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
-pybind11_add_module(_native csrc/bindings.cpp)
+pybind11_add_module(_native NO_EXTRAS csrc/bindings.cpp)
 
 # The same sources, once for each instruction set. The choice is made at run time.
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)

@@ -3,6 +3,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <string>
 #include <vector>
@@ -50,6 +52,20 @@ void read(py::handle source, Tensor& tensor) {
   tensor.data = PyLong_AsVoidPtr(source.attr(torch_names.data_ptr)().ptr());
   read_dimensions(source.attr(torch_names.shape), tensor.size);
   read_dimensions(source.attr(torch_names.stride)(), tensor.stride);
+}
+
+// Faulting in a fresh map 4 KB at a time can take longer than the kernel that fills it. As NumPy
+// does for its arrays, ask for huge pages. CUDA launchers take plain tensors, and never get here.
+void read(py::handle source, Output& output) {
+  read(source, static_cast<Tensor&>(output));
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  uintptr_t bytes = output.dtype == DType::kFloat32 ? 4 : 2;
+  for (const Index size : output.size) bytes *= size;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(output.data);
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
+  if (last > first) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
 }
 
 template <class Number, class = std::enable_if_t<std::is_arithmetic_v<Number>>>

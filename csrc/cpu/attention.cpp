@@ -2,32 +2,12 @@
 // queries: with queries along the lanes, the softmax needs no sums across lanes.
 #include "cpu/gemm.h"
 #include "cpu/kernels.h"
-#include "cpu/matrix.h"
-#include "cpu/runtime.h"
 
 namespace rsfast::RSFAST_ISA {
 namespace {
 
 constexpr Index kQueries = 64, kKeys = 14 * kGemmRows;  // a tile
-
-// Scratch for a row-major matrix.
-struct Scratch {
-  Scratch(Index height, Index width)
-      : storage(height * round_up(width)), rows{storage, round_up(width)} {}
-
-  void read(const Matrix& m) const { read_matrix(m, rows.data, rows.pitch); }
-  void write(const Matrix& m) const { write_matrix(rows.data, rows.pitch, m); }
-  Scalars scalars(Index row = 0) const { return {rows[row], rows.pitch, 1}; }
-  Scalars transposed(Index row = 0) const { return {rows[row], 1, rows.pitch}; }
-
-  // Multiplies the first `height` rows by a factor.
-  void scale(Index height, float factor) const {
-    for (float* p = rows[0]; p < rows[height]; p += kLanes) store(p, load(p) * factor);
-  }
-
-  Buffer<> storage;
-  const Rows rows;
-};
+static_assert(pitch_for(kQueries) == kQueries);
 
 // The (N, width) matrix of one head. Heads are numbered through the batch.
 Matrix head_of(const Tensor& t, Index head) {
@@ -58,13 +38,15 @@ struct Head {
     first = first_query;
     count = lesser(kQueries, tokens - first);
     queries_t.read(block_of(qkv[0]).transposed());
-    queries_t.scale(key_width, scale * kLog2E);  // scores are in units of log 2
+    for (float* q = queries_t.rows[0]; q < queries_t.rows[key_width]; q += kLanes) {
+      store(q, load(q) * (scale * kLog2E));  // scores are in units of log 2
+    }
   }
 
   Matrix block_of(const Tensor& t) const { return head_of(t, index).row_range(first, count); }
 
   void score(Index key, Index key_count) const {
-    gemm(keys.scalars(key), queries_t.rows, scores.rows, key_count, count, key_width, false);
+    gemm(keys.rows.from(key).scalars(), queries_t.rows, scores.rows, key_count, count, key_width, false);
   }
 
   // row_stats is (B, heads, 2, N): each query's largest score, then 1 / its sum of exponentials.
@@ -101,7 +83,7 @@ void attend_block(const Head& head, const Scratch& output_t, Out y, Out row_stat
         store(output_t.rows[e] + i, load(output_t.rows[e] + i) * decay);
       }
     }
-    gemm(head.values.transposed(key), head.scores.rows, output_t.rows, head.value_width, head.count,
+    gemm(head.values.rows.from(key).transposed(), head.scores.rows, output_t.rows, head.value_width, head.count,
          key_count, key > 0);
   }
   float* peaks = head.peaks(row_stats);
@@ -128,7 +110,7 @@ class BlockGradient {
         d_scores_(kKeys, kQueries) {}
 
   // Writes the selected queries' gradient. Sets d_keys and d_values, or adds to them.
-  void run(In dy, In y, In row_stats, float scale, Out dq, Rows d_keys, Rows d_values,
+  void run(In dy, In y, In row_stats, float scale, const Tensor& dq, Rows d_keys, Rows d_values,
            bool accumulate) const {
     queries_.read(h_.block_of(h_.qkv[0]));
     d_output_.read(h_.block_of(dy));
@@ -144,7 +126,7 @@ class BlockGradient {
     for (Index key = 0; key < h_.tokens; key += kKeys) {
       const Index keys = lesser(kKeys, h_.tokens - key);
       h_.score(key, keys);
-      gemm(h_.values.scalars(key), d_output_t_.rows, d_scores_.rows, keys, h_.count, h_.value_width,
+      gemm(h_.values.rows.from(key).scalars(), d_output_t_.rows, d_scores_.rows, keys, h_.count, h_.value_width,
            false);
       for (Index i = 0; i < h_.count; i += kLanes) {
         const Vec peak = load(peaks + i, h_.count - i), mean = expected[i / kLanes];
@@ -156,11 +138,11 @@ class BlockGradient {
           store(d_score + j, weight * ((load(d_score + j) - mean) * scale));
         }
       }
-      gemm(h_.scores.scalars(), d_output_.rows, {d_values[key], d_values.pitch}, keys,
+      gemm(h_.scores.rows.scalars(), d_output_.rows, d_values.from(key), keys,
            h_.value_width, h_.count, accumulate);
-      gemm(d_scores_.scalars(), queries_.rows, {d_keys[key], d_keys.pitch}, keys, h_.key_width,
+      gemm(d_scores_.rows.scalars(), queries_.rows, d_keys.from(key), keys, h_.key_width,
            h_.count, accumulate);
-      gemm(h_.keys.transposed(key), d_scores_.rows, d_queries_t_.rows, h_.key_width, h_.count, keys,
+      gemm(h_.keys.rows.from(key).transposed(), d_scores_.rows, d_queries_t_.rows, h_.key_width, h_.count, keys,
            key > 0);
     }
     d_queries_t_.write(h_.block_of(dq).transposed());
@@ -204,8 +186,8 @@ void attention_backward(In dy, const Three<Tensor>& qkv, In y, In row_stats, flo
   // its own gradient of the keys and values, and those are summed in order afterwards.
   const Index parts = lesser(s.blocks, greater(1, threads / s.heads)), tasks = s.heads * parts;
   const int workers = worker_count(threads, tasks, s.work);
-  const Index key_pitch = round_up(qkv.item[1].size[3]);
-  const Index value_pitch = round_up(qkv.item[2].size[3]);
+  const Index key_pitch = pitch_for(qkv.item[1].size[3]);
+  const Index value_pitch = pitch_for(qkv.item[2].size[3]);
   const Index slot = s.tokens * (key_pitch + value_pitch);
   const Buffer<> sums((parts > 1 ? tasks : workers) * slot);
   const auto d_keys = [&](Index i) { return Rows{sums + i * slot, key_pitch}; };

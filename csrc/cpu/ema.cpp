@@ -4,13 +4,16 @@
 namespace rsfast::RSFAST_ISA {
 namespace {
 
+// Wider bundles read memory in longer runs, but must fit in L2.
+Index bundle_channels(const EmaShape& s) { return s.plane <= 1024 ? 32 : 16; }
+
 struct Schedule {
   Index groups, bundle_size, bundles, tasks;
   int workers;
 
   Schedule(const Tensor& x, const EmaShape& s, int threads)
       : groups(x.size[1] / s.channels),
-        bundle_size(x.stride[1] == 1 ? lesser(groups, greater(1, 16 / s.channels)) : 1),
+        bundle_size(x.stride[1] == 1 ? lesser(groups, greater(1, bundle_channels(s) / s.channels)) : 1),
         bundles(divide_up(groups, bundle_size)),
         tasks(x.size[0] * bundles),
         workers(worker_count(threads, tasks, 30 * x.size[0] * x.size[1] * s.plane)) {}

@@ -24,8 +24,7 @@ struct EmaShape {
         height(x.size[2]),
         width(x.size[3]),
         pitch(round_up(width)),
-        // An odd number of cache lines, so that the planes fall in different cache sets.
-        plane((divide_up((round_up(height, kBlockRows) + 2) * pitch, 16) | 1) * 16),
+        plane(odd_lines((round_up(height, kBlockRows) + 2) * pitch)),
         columns_at(round_up(height)),
         strip(columns_at + pitch),
         area(float(height * width)) {}
@@ -114,7 +113,13 @@ class Bundle {
     const Index start = image * stride[0] + first_group * s_.channels * stride[1];
     const Index channels = groups * s_.channels;
     if (stride[1] == 1 && stride[3] != 1) {
+      const Index size = map.dtype == DType::kFloat32 ? 4 : 2;
       for (Index h = 0; h < s_.height; ++h) {
+        // A few channels of each pixel are too sparse for the hardware's prefetchers.
+        const char* ahead = map.as<char>() + (start + lesser(h + 2, s_.height - 1) * stride[2]) * size;
+        for (Index w = 0; w < s_.width; ++w, ahead += stride[3] * size) {
+          for (Index i = 0; i < channels * size; i += 64) __builtin_prefetch(ahead + i, 0, 2);
+        }
         move(Matrix{map.data, map.dtype, start + h * stride[2], channels, s_.width, 1, stride[3]},
              group(0) + h * s_.pitch, s_.plane);
       }

@@ -1,7 +1,8 @@
-// The small float32 matrix product inside attention, on operands that are already in cache.
+// A small float32 matrix product, on operands that are already in cache.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/matrix.h"
+#include "cpu/runtime.h"
 
 namespace rsfast::RSFAST_ISA {
 
@@ -19,6 +20,24 @@ struct Rows {
   float* data;
   Index pitch;
   RSFAST_INLINE float* operator[](Index row) const { return data + row * pitch; }
+  RSFAST_INLINE Rows from(Index row) const { return {data + row * pitch, pitch}; }
+  RSFAST_INLINE Scalars scalars() const { return {data, pitch, 1}; }
+  RSFAST_INLINE Scalars transposed() const { return {data, 1, pitch}; }
+};
+
+// Wide rows are padded, or a column of them would crowd into a few cache sets.
+constexpr Index pitch_for(Index width) { return width > 64 ? odd_lines(width) : round_up(width); }
+
+// Rows with their own memory.
+struct Scratch {
+  Scratch(Index height, Index width)
+      : storage(height * pitch_for(width)), rows{storage, pitch_for(width)} {}
+
+  void read(const Matrix& m) const { read_matrix(m, rows.data, rows.pitch); }
+  void write(const Matrix& m) const { write_matrix(rows.data, rows.pitch, m); }
+
+  Buffer<> storage;
+  const Rows rows;
 };
 
 // c (rows x columns) = a (rows x depth) b (depth x columns), plus c if `accumulate`.

@@ -29,8 +29,11 @@ struct Three {
   T item[3];
 };
 
+// A dense tensor that Python has just allocated, for the kernel to fill.
+struct Output : Tensor {};
+
 using In = const Tensor&;
-using Out = const Tensor&;
+using Out = const Output&;
 
 using EmaForward = void(In x, const EmaParameters&, float eps, Out y, int threads);
 using EmaBackward = void(In dy, In x, const EmaParameters&, float eps, Out dx, Out d_parameters,
@@ -42,7 +45,9 @@ using AttentionBackward = void(In dy, const Three<Tensor>& qkv, In y, In row_sta
 using PfemForward = void(const Three<Tensor>& maps, const PfemParameters&, const Three<float>& eps,
                          Out y, const PfemSaved&, int threads);
 using PfemBackward = void(In dy, const Three<Tensor>& maps, const PfemParameters&, const PfemSaved&,
-                          const Three<Tensor>& d_maps, Out d_parameters, int threads);
+                          const Three<Output>& d_maps, Out d_parameters, int threads);
+using PfemBranchesForward = void(In x, In weight1x1, In weight3x3, Out first, Out second, int threads);
+using PfemBranchesBackward = void(In d_first, In d_second, In x, In weight1x1, In weight3x3, Out dx, Out d_weight1x1, Out d_weight3x3, int threads);
 using FocalCiouForward = void(In pred, In target, Focus, Out loss, int threads);
 using FocalCiouBackward = void(In d_loss, In pred, In target, Focus, Out d_pred, Out d_target,
                                int threads);
@@ -55,6 +60,8 @@ using SuppressOverlaps = Index(In boxes, In labels, float iou_threshold, Out kep
   X(AttentionBackward, attention_backward)  \
   X(PfemForward, pfem_forward)              \
   X(PfemBackward, pfem_backward)            \
+  X(PfemBranchesForward, pfem_branches_forward) \
+  X(PfemBranchesBackward, pfem_branches_backward) \
   X(FocalCiouForward, focal_ciou_forward)   \
   X(FocalCiouBackward, focal_ciou_backward) \
   X(SuppressOverlaps, suppress_overlaps)

@@ -48,7 +48,8 @@ struct MapViews {
   TileView<X> x;
   TileView<Branch> first, second;
 
-  RSFAST_INLINE MapViews(const Tile& tile, const Three<Tensor>& maps)
+  template <class Map>
+  RSFAST_INLINE MapViews(const Tile& tile, const Three<Map>& maps)
       : x(tile.view<X>(maps.item[0])),
         first(tile.view<Branch>(maps.item[1])),
         second(tile.view<Branch>(maps.item[2])) {}

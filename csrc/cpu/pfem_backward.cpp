@@ -53,7 +53,7 @@ void gather(const Tile& tile, In dy, const Three<Tensor>& maps, const ChannelTab
 
 template <class X, class Branch>
 void scatter(const Tile& tile, In dy, const Three<Tensor>& maps, const ChannelTable& coefficients,
-             const Three<Tensor>& d_maps) {
+             const Three<Output>& d_maps) {
   const MapViews<X, Branch> views(tile, maps), gradients(tile, d_maps);
   const TileView<X> upstream = tile.view<X>(dy);
   tile.for_each_strip([&](const Strip& s) RSFAST_LAMBDA {
@@ -144,7 +144,7 @@ struct ChannelGradients {
 }  // namespace
 
 void pfem_backward(In dy, const Three<Tensor>& maps, const PfemParameters& p,
-                   const PfemSaved& saved, const Three<Tensor>& d_maps, Out d_parameters,
+                   const PfemSaved& saved, const Three<Output>& d_maps, Out d_parameters,
                    int threads) {
   const Tensor& dx = d_maps.item[0];
   const Tiling tiling(dx);

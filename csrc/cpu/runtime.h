@@ -10,28 +10,53 @@
 
 namespace rsfast::RSFAST_ISA {
 
-// A zeroed array that starts on a cache line.
+// Each thread keeps the start of its scratch between calls: malloc would hand it back to the system,
+// and faulting it in again can take longer than the kernel. Pages that no kernel touched cost nothing.
+struct Arena {
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr size_t kBytes = 0;  // every buffer on the heap, where its bounds are checked
+#else
+  static constexpr size_t kBytes = 16 << 20;
+#endif
+  char* const memory = static_cast<char*>(std::malloc(kBytes));
+  size_t used = 0;
+  ~Arena() { std::free(memory); }
+};
+inline thread_local Arena arena;
+
+// A zeroed array that starts on a cache line. Buffers end in the reverse order of their making.
 template <class T = float>
 class Buffer {
  public:
-  explicit Buffer(Index count) {
-    const size_t bytes = size_t(count) * sizeof(T);
-    // Aligned by hand: aligned_alloc splits heap chunks, and the remnants pin the heap.
-    block_ = std::calloc(bytes + kLine, 1);
-    if (!block_) throw std::bad_alloc();
-    data_ = reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(block_) + kLine - 1) & -kLine);
+  explicit Buffer(Index count) : mark_(arena.used) {
+    const size_t bytes = size_t(count) * sizeof(T) + kLine - 1;
+    void* block;
+    if (arena.memory && bytes <= Arena::kBytes - mark_) {
+      block = std::memset(arena.memory + mark_, 0, bytes);
+      arena.used += bytes;
+    } else if (!(block = heap_ = std::calloc(bytes, 1))) {
+      throw std::bad_alloc();
+    }
+    data_ = reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(block) + kLine - 1) & -kLine);
   }
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
-  ~Buffer() { std::free(block_); }
+  ~Buffer() {
+    std::free(heap_);
+    arena.used = mark_;
+  }
 
   RSFAST_INLINE operator T*() const { return data_; }
 
  private:
   static constexpr uintptr_t kLine = 64;
-  void* block_;
+  const size_t mark_;
+  void* heap_ = nullptr;
   T* data_;
 };
+
+// At least `floats`, in an odd number of cache lines: arrays this far apart share no cache sets.
+constexpr Index odd_lines(Index floats) { return (divide_up(floats, 16) | 1) * 16; }
 
 // How many workers `tasks` deserve, if they cost `work` in all, in float operations on single
 // elements. Waking a thread costs more than a small job.

@@ -3,7 +3,6 @@
 from torch import Tensor, nn
 
 from rsfast import ops
-from rsfast.ops.checks import check_map
 
 
 class PFEM(nn.Module):
@@ -14,7 +13,6 @@ class PFEM(nn.Module):
 
     def __init__(self, channels: int, *, eps: float = 1e-3, momentum: float | None = 0.03) -> None:
         super().__init__()
-        self.channels = channels
         self.conv1x1 = nn.Conv2d(channels, channels, 1, bias=False)
         self.bn1x1 = nn.BatchNorm2d(channels, eps, momentum)
         self.conv3x3 = nn.Conv2d(channels, channels, 3, padding=1, bias=False)
@@ -23,6 +21,5 @@ class PFEM(nn.Module):
         self.gate = nn.Conv2d(channels, channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        check_map("PFEM", x, self.channels)
-        norms = (self.bn_gate, self.bn1x1, self.bn3x3)
-        return ops.pfem_gate(x, self.conv1x1(x), self.conv3x3(x), norms, self.gate)
+        first, second = ops.pfem_branches(x, self.conv1x1, self.conv3x3)
+        return ops.pfem_gate(x, first, second, (self.bn_gate, self.bn1x1, self.bn3x3), self.gate)

@@ -6,6 +6,7 @@ from rsfast.ops.ema import ema
 from rsfast.ops.focal_ciou import focal_ciou_loss
 from rsfast.ops.nms import nms
 from rsfast.ops.pfem import pfem_gate
+from rsfast.ops.pfem.branches import pfem_branches
 
 __all__ = [
     "BackendError",
@@ -13,6 +14,7 @@ __all__ = [
     "ema",
     "focal_ciou_loss",
     "nms",
+    "pfem_branches",
     "pfem_gate",
     "self_attention",
     "use_backend",

@@ -50,8 +50,8 @@ def is_plain(layer: object, kind: type[nn.Module]) -> bool:
     )
 
 
-def is_plain_conv(layer: nn.Conv2d, size: int) -> bool:
-    """A dense size x size convolution with a bias, whose zero padding keeps the map's size."""
+def is_plain_conv(layer: nn.Conv2d, size: int, *, bias: bool = True) -> bool:
+    """A dense size x size convolution whose zero padding keeps the map's size."""
     return (
         is_plain(layer, nn.Conv2d)
         and layer.kernel_size == (size, size)
@@ -59,5 +59,5 @@ def is_plain_conv(layer: nn.Conv2d, size: int) -> bool:
         and layer.stride == layer.dilation == (1, 1)
         and layer.groups == 1
         and layer.padding_mode == "zeros"
-        and layer.bias is not None
+        and (layer.bias is not None) == bias
     )

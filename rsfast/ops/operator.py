@@ -66,16 +66,17 @@ class Operator:
 def differentiable(
     operator: Operator,
     gradients: Callable[..., Sequence[Tensor | None]],
-    reference: Callable[..., Tensor],
+    reference: Callable[..., Tensor | Tensors],
     *,
-    saves_result: bool = False,
+    results: int = 1,
+    saves_results: bool = False,
 ) -> Callable[..., Any]:
     """Give an operator a gradient, and return the quickest way to call it.
 
-    The operator takes tensors, then options. Its first output is the result, and the others are
-    for the backward pass: `gradients(needed, d_result, *tensors, *outputs, *options)`, where the
-    outputs include the result only with `saves_result`. `reference` takes the operator's
-    arguments, and serves double backward.
+    The operator takes tensors, then options. Its first outputs are the results, and any others are
+    for the backward pass: `gradients(needed, *d_results, *tensors, *outputs, *options)`, where the
+    outputs include the results only with `saves_results`. `reference` takes the operator's
+    arguments and returns the results; it serves double backward.
     """
     overload = operator.overload
     count = sum("Tensor" in str(argument.type) for argument in overload._schema.arguments)
@@ -85,20 +86,20 @@ def differentiable(
         returned = operator(*arguments)
         outputs = returned if type(returned) is tuple else (returned,)
         ctx.options = arguments[count:]
-        ctx.save_for_backward(*arguments[:count], *outputs[0 if saves_result else 1 :])
-        if len(outputs) > 1:
-            ctx.mark_non_differentiable(*outputs[1:])
+        ctx.save_for_backward(*arguments[:count], *outputs[0 if saves_results else results :])
+        if len(outputs) > results:
+            ctx.mark_non_differentiable(*outputs[results:])
             ctx.set_materialize_grads(False)
         return returned
 
-    def backward(ctx: Any, d_result: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-        if d_result is None:
+    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+        if upstream[0] is None:
             return no_gradients
-        saved, needed = ctx.saved_tensors, ctx.needs_input_grad
+        saved, needed, d_results = ctx.saved_tensors, ctx.needs_input_grad, upstream[:results]
         if torch.is_grad_enabled():
-            found = _through_reference(reference, saved[:count], ctx.options, needed, d_result)
+            found = _through_reference(reference, saved[:count], ctx.options, needed, d_results)
         else:
-            found = gradients(needed, d_result, *saved, *ctx.options)
+            found = gradients(needed, *d_results, *saved, *ctx.options)
         return (*found, *no_gradients[len(found) :])
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -116,19 +117,21 @@ def differentiable(
 
 
 def _through_reference(
-    reference: Callable[..., Tensor],
+    reference: Callable[..., Tensor | Tensors],
     tensors: Sequence[Tensor | None],
     options: Sequence[Any],
     needed: Sequence[bool],
-    d_result: Tensor,
+    d_results: Tensors,
 ) -> Sequence[Tensor | None]:
     backend.fall_back("there is no kernel for double backward.")
     # Views, so that no gradient flows between inputs that were computed from one another.
     inputs: list[Any] = [t if t is None else t.float().view_as(t) for t in tensors]
     wanted = [t for t, need in zip(inputs, needed, strict=False) if need]
-    with torch.autocast(d_result.device.type, enabled=False):
-        result = reference(*inputs, *options)
-    found = iter(torch.autograd.grad(result, wanted, d_result.float(), create_graph=True))
+    with torch.autocast(d_results[0].device.type, enabled=False):
+        outputs = reference(*inputs, *options)
+    pairs = zip(outputs if isinstance(outputs, tuple) else (outputs,), d_results, strict=True)
+    ys, ds = zip(*((y, d.float()) for y, d in pairs if y.requires_grad), strict=True)
+    found = iter(torch.autograd.grad(ys, wanted, ds, create_graph=True))
     return [next(found) if need else None for need in needed]
 
 

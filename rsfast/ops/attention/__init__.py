@@ -113,4 +113,4 @@ _backward = Operator(
     "attention_backward(Tensor dy, Tensor qkv, Tensor y, Tensor row_stats, float scale) -> Tensor",
     _allocate_gradient,
 )
-_fused = differentiable(_forward, _gradients, reference.attention, saves_result=True)
+_fused = differentiable(_forward, _gradients, reference.attention, saves_results=True)

@@ -1,0 +1,75 @@
+"""PFEM's two convolutions. In float32 on a CPU one Winograd kernel does both; see `_kernel_pays`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rsfast.ops.backend import use_kernel
+from rsfast.ops.checks import autocast_dtype, check_map, check_tensors, is_plain_conv
+from rsfast.ops.layout import empty_map
+from rsfast.ops.operator import Operator, Tensors, differentiable
+
+
+def pfem_branches(x: Tensor, conv1x1: nn.Conv2d, conv3x3: nn.Conv2d) -> tuple[Tensor, Tensor]:
+    """conv1x1(x) and conv3x3(x), all (B, C, H, W)."""
+    if is_plain_conv(conv1x1, 1, bias=False) and is_plain_conv(conv3x3, 3, bias=False):
+        c, weights = conv1x1.in_channels, (conv1x1.weight, conv3x3.weight)
+        check_map("PFEM", x, c)
+        check_tensors("PFEM", x, weights, [(c, c, 1, 1), (c, c, 3, 3)])
+        if _kernel_pays(x, weights) and use_kernel(x, "cuda"):
+            return _fused(x, *weights)
+    return conv1x1(x), conv3x3(x)
+
+
+def _kernel_pays(x: Tensor, weights: Sequence[Tensor]) -> bool:
+    """Elsewhere oneDNN or cuDNN is faster: in 16 bits, on a GPU, and for few pixels a weight."""
+    return (
+        x.is_cpu
+        and x.dtype is weights[0].dtype is weights[1].dtype is torch.float32
+        and autocast_dtype(x) is None
+    )
+
+
+def _allocate(x: Tensor, *_: Any) -> Tensors:
+    return empty_map(x), empty_map(x)
+
+
+def _allocate_gradients(
+    d_first: Tensor,
+    d_second: Tensor,
+    x: Tensor,
+    weight1x1: Tensor,
+    weight3x3: Tensor,
+    for_weights: bool,
+) -> Tensors:
+    rows = x.shape[1] if for_weights else 0
+    return empty_map(x), empty_map(weight1x1[:rows]), empty_map(weight3x3[:rows])
+
+
+def _gradients(needed: Sequence[bool], *tensors: Tensor) -> Sequence[Tensor]:
+    for_weights = needed[1] or needed[2]
+    found = _backward(*tensors, for_weights)
+    return found if for_weights else found[:1]
+
+
+def _unfused(x: Tensor, weight1x1: Tensor, weight3x3: Tensor) -> Tensors:
+    return F.conv2d(x, weight1x1), F.conv2d(x, weight3x3, padding=1)
+
+
+_forward = Operator(
+    "rsfast.ops.pfem",
+    "pfem_branches(Tensor x, Tensor weight1x1, Tensor weight3x3) -> (Tensor, Tensor)",
+    _allocate,
+    "cuda",
+)
+_backward = Operator(
+    "rsfast.ops.pfem",
+    "pfem_branches_backward(Tensor d_first, Tensor d_second, Tensor x, Tensor weight1x1,"
+    " Tensor weight3x3, bool for_weights) -> (Tensor, Tensor, Tensor)",
+    _allocate_gradients,
+    "cuda",
+)
+_fused = differentiable(_forward, _gradients, _unfused, results=2)
