@@ -187,6 +187,24 @@ RSFAST_INLINE void store(T* p, Vec v, Index count) {
 #endif
 }
 
+// Stores past the caches, where a vector fills a cache line and so need not read it first. Other
+// threads see such stores after finish_streaming().
+template <class T>
+RSFAST_INLINE void stream(T* p, Vec v, Index count) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) {
+    if (count >= kLanes && reinterpret_cast<uintptr_t>(p) % 64 == 0) return _mm512_stream_ps(p, v);
+  }
+#endif
+  store(p, v, count);
+}
+
+RSFAST_INLINE void finish_streaming() {
+#if defined(__AVX512F__)
+  _mm_sfence();
+#endif
+}
+
 // ---- Across lanes
 
 #if defined(__clang__)

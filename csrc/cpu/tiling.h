@@ -34,19 +34,23 @@ template <class T>
 struct TileView {
   T* data;
   Index row_stride;
+  bool exceeds_cache;
 
   RSFAST_INLINE Vec get(const Strip& s, Index row) const {
-    return load(data + row * row_stride + s.column, s.lanes);
+    const T* p = data + row * row_stride + s.column;
+    __builtin_prefetch(reinterpret_cast<const char*>(p) + 2048);  // the hardware stops at a page
+    return load(p, s.lanes);
   }
   RSFAST_INLINE void set(const Strip& s, Index row, Vec v) const {
-    store(data + row * row_stride + s.column, v, s.lanes);
+    T* p = data + row * row_stride + s.column;
+    exceeds_cache ? stream(p, v, s.lanes) : store(p, v, s.lanes);
   }
 };
 
 inline Index position_stride(const Tensor& map) { return map.stride[map.size[3] > 1 ? 3 : 2]; }
 
 struct Tile {
-  bool channels_last;
+  bool channels_last, exceeds_cache;
   Index image, channel, position;  // of the first element
   Index slot;                      // image * chunks + chunk
   Index positions, width;
@@ -55,7 +59,7 @@ struct Tile {
   RSFAST_INLINE TileView<T> view(const Tensor& map) const {
     const Index step = position_stride(map);
     return {map.as<T>() + image * map.stride[0] + channel * map.stride[1] + position * step,
-            channels_last ? step : kLanes};
+            channels_last ? step : kLanes, exceeds_cache};
   }
 
   // A value per channel of this tile's image, in the lanes of a strip.
@@ -134,13 +138,15 @@ struct Tiling {
   void for_each_tile(int threads, bool backwards, const Body& body) const {
     const Index planes = channels_last ? 1 : channels, tasks = images * planes * chunks;
     const int workers = worker_count(threads, tasks, 10 * images * channels * area);
+    const bool exceeds_cache = images * channels * area >= 2 << 20;  // with its sibling maps
     parallel_ranges(workers, tasks, [&](int, Index first, Index last) {
       for (Index i = first; i < last; ++i) {
         const Index task = backwards ? first + last - 1 - i : i;
         const Index chunk = task % chunks, image = task / chunks / planes;
-        body(Tile{channels_last, image, task / chunks % planes, chunk * chunk_size,
+        body(Tile{channels_last, exceeds_cache, image, task / chunks % planes, chunk * chunk_size,
                   image * chunks + chunk, positions_in(chunk), channels_last ? channels : kLanes});
       }
+      finish_streaming();
     });
   }
 };

@@ -19,6 +19,12 @@ from rsfast.ops.pfem.reference import pfem_gate
 
 Shape = tuple[int, ...]
 
+FORMATS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
+
+
+def laid_out(t: Tensor, layout: str) -> Tensor:
+    return t.contiguous(memory_format=FORMATS[layout]) if t.dim() == 4 else t
+
 
 @dataclass(frozen=True)
 class Case:

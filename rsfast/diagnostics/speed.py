@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from rsfast.diagnostics.cases import Case
+from rsfast.diagnostics.cases import FORMATS, TARGET_CASES, Case, laid_out, model_case
 from rsfast.ops import use_backend
-
-FORMATS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
+from rsfast.ops.devices import DTYPES
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,21 @@ class Setting:
     device: torch.device
     dtype: torch.dtype = torch.float32
     training: bool = True  # forward plus backward, else forward in eval mode without gradients
+
+
+def plan(
+    model: str | None, batch: int, imgsz: int, device: torch.device, precision: str
+) -> list[tuple[Case, Setting]]:
+    """The ops at their target shapes, or a detector on one image and on a training batch."""
+    if precision not in DTYPES:
+        raise ValueError(f"precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
+    training, inference = (Setting(device, DTYPES[precision], mode) for mode in (True, False))
+    if model is None:
+        return [(case, training) for case in TARGET_CASES]
+    return [
+        (model_case(model, 1, imgsz, with_targets=False), inference),
+        (model_case(model, batch, imgsz, with_targets=True), training),
+    ]
 
 
 class Contender:
@@ -39,7 +53,7 @@ class Contender:
         self.module = module.to(setting.device, dtype).train(setting.training)
         self.module.to(memory_format=FORMATS[layout])  # type: ignore[call-overload]
         self.inputs = [
-            self._laid_out(t.detach().to(setting.device, dtype)).requires_grad_(t.requires_grad)
+            laid_out(t.detach().to(setting.device, dtype), layout).requires_grad_(t.requires_grad)
             for t in inputs
         ]
         self.leaves = [t for t in (*self.inputs, *self.module.parameters()) if t.requires_grad]
@@ -49,9 +63,6 @@ class Contender:
         if way == "compiled":
             self.call = torch.compile(self.call, dynamic=False)
         self.upstream: Tensor | None = None
-
-    def _laid_out(self, t: Tensor) -> Tensor:
-        return t.contiguous(memory_format=FORMATS[self.layout]) if t.dim() == 4 else t
 
     def forward(self) -> Any:
         if not self.autocast:

@@ -1,6 +1,7 @@
 """YOLOv8n and RS-FeatFuseNet, which adds PFEM, ESHA and Focal-CIoU to it."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -107,6 +108,10 @@ class DetectionModel(nn.Module):
         )
         self.head = Head(WIDTHS, STRIDES, architecture.num_classes)
         self.loss = DetectionLoss(variant.gamma)
+
+    def place(self, device: torch.device) -> Self:
+        """Move to a device, with the weights channels-last as the maps are."""
+        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor, targets: Tensor | None = None) -> Tensor | dict[str, Tensor]:
         check_map(self.architecture.name, images, self.architecture.in_channels)

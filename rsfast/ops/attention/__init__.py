@@ -14,6 +14,9 @@ from rsfast.ops.layout import memory_format
 from rsfast.ops.operator import Operator, Tensors, differentiable
 
 WIDEST_TRITON_KEY = 256  # wider heads do not fit in shared memory
+HAS_AMX = bool(
+    torch.cpu.get_capabilities().get("amx_bf16")
+)  # SDPA uses it, and the kernel does not
 
 
 def attention(
@@ -42,7 +45,7 @@ def attention(
         qkv = qkv.to(low_precision)
     if not use_kernel(qkv, "triton"):
         return reference.attention(qkv, heads, values, scale)
-    if _sdpa_is_faster(qkv, keys // heads, values // heads):
+    if _sdpa_is_better(qkv, keys // heads, values // heads):
         q, k, v = reference.unpack(qkv.contiguous(), heads, values)
         return reference.merge_heads(F.scaled_dot_product_attention(q, k, v, scale=scale))
     return _fused(qkv, heads, values, scale)[0]
@@ -62,22 +65,30 @@ def self_attention(x: Tensor, heads: int, qkv: nn.Linear, proj: nn.Linear) -> Te
 
 
 def _project(tokens: Tensor, layer: nn.Linear) -> Tensor:
-    """layer(tokens). On a CPU, oneDNN's 1x1 convolution is up to three times as fast as Linear."""
-    if tokens.is_cpu and is_plain(layer, nn.Linear) and use_kernel(tokens, "triton"):
+    """layer(tokens). For large float32 products on a CPU, a 1x1 convolution is twice as fast."""
+    if (
+        tokens.is_cpu
+        and tokens.dtype is torch.float32
+        and autocast_dtype(tokens) is None
+        and is_plain(layer, nn.Linear)
+        and use_kernel(tokens, "triton")
+        and layer.in_features >= 64
+        and tokens.numel() * layer.out_features >= 16_000_000
+    ):
         columns = tokens.unsqueeze(1).permute(0, 3, 1, 2)  # (B, C, 1, N)
-        return (
-            F.conv2d(columns, layer.weight[:, :, None, None], layer.bias).squeeze(2).transpose(1, 2)
-        )
+        y = F.conv2d(columns, layer.weight[:, :, None, None], layer.bias)
+        return y.squeeze(2).transpose(1, 2)
     return layer(tokens)
 
 
-def _sdpa_is_faster(qkv: Tensor, key_width: int, value_width: int) -> bool:
+def _sdpa_is_better(qkv: Tensor, key_width: int, value_width: int) -> bool:
     if qkv.is_cuda:
         # Before Ampere, Triton's products lose the tensor cores.
-        return (
-            key_width > WIDEST_TRITON_KEY or torch.cuda.get_device_properties(qkv.device).major < 8
-        )
-    return False
+        return key_width > WIDEST_TRITON_KEY or torch.cuda.get_device_capability(qkv.device)[0] < 8
+    if key_width != value_width:  # on a CPU, SDPA would hold the whole score matrix
+        return False
+    few_tokens = qkv.shape[0] * qkv.shape[1] < 48 and not qkv.requires_grad
+    return few_tokens or (HAS_AMX and qkv.dtype is torch.bfloat16)
 
 
 def _empty_tokens(like: Tensor, channels: int) -> Tensor:

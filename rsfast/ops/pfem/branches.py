@@ -1,4 +1,4 @@
-"""PFEM's two convolutions. In float32 on a CPU one Winograd kernel does both; see `_kernel_pays`."""
+"""PFEM's two convolutions. In float32 on a CPU one Winograd kernel does both."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,18 +19,18 @@ def pfem_branches(x: Tensor, conv1x1: nn.Conv2d, conv3x3: nn.Conv2d) -> tuple[Te
         c, weights = conv1x1.in_channels, (conv1x1.weight, conv3x3.weight)
         check_map("PFEM", x, c)
         check_tensors("PFEM", x, weights, [(c, c, 1, 1), (c, c, 3, 3)])
-        if _kernel_pays(x, weights) and use_kernel(x, "cuda"):
+        # In 16 bits and on a GPU, the libraries have faster arithmetic than this kernel.
+        float32 = all(t.dtype is torch.float32 for t in (x, *weights)) and not autocast_dtype(x)
+        if x.is_cpu and float32 and use_kernel(x, "cuda") and _kernel_pays(x.shape):
             return _fused(x, *weights)
     return conv1x1(x), conv3x3(x)
 
 
-def _kernel_pays(x: Tensor, weights: Sequence[Tensor]) -> bool:
-    """Elsewhere oneDNN or cuDNN is faster: in 16 bits, on a GPU, and for few pixels a weight."""
-    return (
-        x.is_cpu
-        and x.dtype is weights[0].dtype is weights[1].dtype is torch.float32
-        and autocast_dtype(x) is None
-    )
+def _kernel_pays(shape: Sequence[int]) -> bool:
+    """oneDNN measures faster on tiny maps, on very few channels, and with few pixels a weight."""
+    batch, channels, height, width = shape
+    enough_pixels = batch * height * width >= max(400, channels * channels // 16)
+    return enough_pixels and min(channels, height, width) >= 8
 
 
 def _allocate(x: Tensor, *_: Any) -> Tensors:

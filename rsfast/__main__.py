@@ -1,0 +1,3 @@
+from rsfast.cli import main
+
+main()

@@ -1,0 +1,95 @@
+"""Reading images as 8-bit RGB, upright as a viewer shows them, and scaling them for a model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageMode, ImageOps
+
+from rsfast.files import StrPath
+
+ImageSource = StrPath | Image.Image | np.ndarray
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
+PADDING = (114, 114, 114)
+
+
+def list_files(folder: Path, suffixes: tuple[str, ...] = SUFFIXES) -> list[Path]:
+    """Suffixes match in any case. Hidden files, such as macOS's `._*`, are left out."""
+    return sorted(
+        path
+        for path in folder.iterdir()
+        if path.suffix.lower() in suffixes and not path.name.startswith(".") and path.is_file()
+    )
+
+
+@contextmanager
+def _opened(path: StrPath) -> Iterator[Image.Image]:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no image {path}.")
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{path} cannot be read as an image: {error}") from None
+
+
+def image_size(path: StrPath) -> tuple[int, int]:
+    """Width and height of `read_image(path)`, without decoding it where the format allows."""
+    with _opened(path) as image:
+        # Pillow turns TIFFs by itself.
+        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (
+            5,
+            6,
+            7,
+            8,
+        )
+        return (image.height, image.width) if turned else image.size
+
+
+def read_image(source: ImageSource) -> Image.Image:
+    """From a path, a PIL image, or a uint8 array that is (H, W) or (H, W, 1, 3 or 4) in RGB order."""
+    if isinstance(source, Image.Image):
+        return _upright_rgb(source)
+    if not isinstance(source, np.ndarray):
+        with _opened(source) as image:
+            return _upright_rgb(image)
+    bands = source.shape[2:]
+    if (
+        source.dtype != np.uint8
+        or source.ndim < 2
+        or bands not in ((), (1,), (3,), (4,))
+        or not source.size
+    ):
+        raise ValueError(
+            "An image array must be uint8, and (H, W) or (H, W, bands) with 1, 3 or 4 bands, "
+            f"not {source.dtype} of shape {source.shape}."
+        )
+    return _upright_rgb(Image.fromarray(source[..., 0] if bands == (1,) else source))
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    # Pillow would clip deeper pixels or keep their top byte, and the picture would be white or black.
+    tiff_bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (8,))
+    deep_png = image.format == "PNG" and any(
+        ";16" in str(tile) for tile in getattr(image, "tile", ())
+    )
+    if (
+        max(tiff_bits) > 8
+        or deep_png
+        or np.dtype(ImageMode.getmode(image.mode).typestr).itemsize > 1
+    ):
+        raise ValueError("it has more than 8 bits a band. Scale it to 8 bits first.")
+    return ImageOps.exif_transpose(image).convert("RGB")
+
+
+def fit_long_side(image: Image.Image, size: int) -> Image.Image:
+    width, height = (max(1, round(side * size / max(image.size))) for side in image.size)
+    return image.resize((width, height), Image.Resampling.BILINEAR)
+
+
+def to_batch(pixels: np.ndarray, device: torch.device) -> torch.Tensor:
+    """uint8 (B, H, W, 3) -> channels-last float32 (B, 3, H, W) in 0..1."""
+    return torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2).float().div_(255)

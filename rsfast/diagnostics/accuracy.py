@@ -1,0 +1,121 @@
+"""The kernels' error against the float64 reference."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from rsfast.diagnostics import cases
+from rsfast.ops import use_backend
+from rsfast.ops.devices import DTYPES
+
+FLOAT32_LIMIT = 1e-4
+# Odd sizes, so that every kernel's edges are used.
+CASES = [
+    cases.ema_case((2, 192, 13, 21)),
+    cases.mhsa_case((2, 128, 13, 21)),
+    cases.pfem_case((2, 40, 13, 21)),
+    cases.focal_ciou_case(1001),
+]
+
+
+def randomise(module: nn.Module) -> nn.Module:
+    """Defaults such as a zero bias or a unit variance would hide whole branches."""
+    with torch.no_grad():
+        for name, tensor in module.state_dict().items():
+            if name.endswith("running_var"):
+                tensor.uniform_(0.5, 2)
+            elif tensor.is_floating_point():
+                tensor.normal_(0, tensor[0].numel() ** -0.5)
+    return module
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    previous, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = previous
+
+
+def results(module: nn.Module, inputs: Sequence[Tensor], backend: str) -> dict[str, Tensor]:
+    """A copy's output, its gradients for a fixed upstream one, and its buffers afterwards."""
+    module = copy.deepcopy(module)
+    inputs = [t.detach().requires_grad_() for t in inputs]
+    leaves = {f"input {i}": t for i, t in enumerate(inputs)} | dict(module.named_parameters())
+    leaves = {f"gradient of {name}": t for name, t in leaves.items() if t.requires_grad}
+    with use_backend(backend), _without_tf32():
+        output = module(*inputs)
+        # Multiples of 1/32 are the same in every dtype.
+        noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+        upstream = torch.empty_like(output).copy_((noise * 32).round() / 32)
+        gradients = torch.autograd.grad(output, list(leaves.values()), upstream)
+    found = dict(zip(leaves, gradients, strict=True))
+    return {"output": output.detach(), **found, **dict(module.named_buffers())}
+
+
+def relative_error(found: Tensor, exact: Tensor) -> float:
+    """In the Euclidean norm. The absolute error stands in where the exact values are all but 0."""
+    error, size = float((found.double() - exact).norm()), float(exact.double().norm())
+    return error / size if size > 1e-9 else error
+
+
+@dataclass(frozen=True)
+class Error:
+    tensor: str
+    fused: float
+    eager: float  # the reference's own error in the same dtype
+    limit: float
+
+    @property
+    def share_of_limit(self) -> float:
+        return math.inf if math.isnan(self.fused) else self.fused / self.limit
+
+
+def errors(module: nn.Module, inputs: Sequence[Tensor]) -> list[Error]:
+    """Each result's error. The limit is 1e-4 in float32, and twice eager PyTorch's in 16 bits."""
+    exact = results(copy.deepcopy(module).double(), [t.double() for t in inputs], "reference")
+    fused, eager = (results(module, inputs, backend) for backend in ("fused", "reference"))
+    found = []
+    for name, truth in exact.items():
+        if (fused[name].shape, fused[name].dtype) != (eager[name].shape, eager[name].dtype):
+            raise TypeError(f"The {name} has another shape or dtype than eager PyTorch's.")
+        own = relative_error(eager[name], truth)
+        dtype, limit = fused[name].dtype, FLOAT32_LIMIT
+        if dtype in (torch.bfloat16, torch.float16):
+            # On a few values eager may be exact by luck, while one rounding can cost half an eps.
+            limit = max(2 * own, torch.finfo(dtype).eps / 2)
+        found.append(Error(name, relative_error(fused[name], truth), own, limit))
+    return found
+
+
+@dataclass(frozen=True)
+class Check:
+    op: str
+    dtype: str
+    worst: Error  # over the results and both memory formats
+
+    @property
+    def passed(self) -> bool:
+        return self.worst.share_of_limit <= 1
+
+
+def check_ops(device: torch.device) -> Iterator[Check]:
+    for case in CASES:
+        for name, dtype in DTYPES.items():
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                module = randomise(case.module()).to(device, dtype)
+                inputs = [t.to(device, dtype) for t in case.inputs()]
+            found = [
+                error
+                for layout in cases.FORMATS
+                for error in errors(module, [cases.laid_out(t, layout) for t in inputs])
+            ]
+            yield Check(case.name, name, max(found, key=lambda error: error.share_of_limit))

@@ -1,0 +1,113 @@
+"""Runs a detector over labelled images and scores it with faster-coco-eval."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from faster_coco_eval import COCO, COCOeval_faster
+
+from rsfast.data import Sample, open_dataset
+from rsfast.files import StrPath
+from rsfast.inference import Detections, Detector
+
+LOWEST_SCORE = 0.001
+
+
+@dataclass(frozen=True)
+class ClassMetrics:
+    boxes: int
+    ap50: float
+    ap50_95: float
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """Fractions from 0 to 1. The means are over the classes that have a labelled box."""
+
+    map50: float
+    map50_95: float
+    images: int
+    boxes: int
+    max_detections: int  # for each image and class
+    classes: dict[str, ClassMetrics]
+
+
+def evaluate(detector: Detector, data: StrPath, split: str | None = None) -> Metrics:
+    """Score a detector on a split: by default the validation list, or every image without lists."""
+    dataset = open_dataset(data)
+    dataset.warn_of_problems()
+    return evaluate_samples(detector, dataset.split(split), dataset.names)
+
+
+def evaluate_samples(
+    detector: Detector, samples: Sequence[Sample], names: Sequence[str]
+) -> Metrics:
+    if not {*map(_plain, names)} & {*map(_plain, detector.names)}:
+        raise ValueError(
+            f"The model's classes ({', '.join(detector.names)}) include none of the data's "
+            f"({', '.join(names)})."
+        )
+    found = [detector.predict(sample.image, conf=LOWEST_SCORE) for sample in samples]
+    return score(found, samples, names)
+
+
+def score(found: Sequence[Detections], samples: Sequence[Sample], names: Sequence[str]) -> Metrics:
+    """Classes are matched by name. Detections of a class that the data lacks are left out."""
+    counts = np.bincount(np.concatenate([s.labels for s in samples]), minlength=len(names))
+    if not counts.any():
+        raise ValueError(f"None of the {len(samples)} images to validate on has a labelled box.")
+    cap = max(300, 3 * max(len(sample.labels) for sample in samples))  # never cuts a dense scene
+    category = {_plain(name): index for index, name in enumerate(names)}
+    truth = [
+        _annotation(image, label, box)
+        for image, sample in enumerate(samples)
+        for box, label in zip(sample.boxes.tolist(), sample.labels.tolist(), strict=True)
+    ]
+    claims = []
+    for image, detections in enumerate(found):
+        for label, name in enumerate(detections.names):
+            if (index := category.get(_plain(name))) is not None:
+                best = (detections.labels == label).nonzero()[:cap, 0]
+                pairs = zip(
+                    detections.boxes[best].tolist(), detections.scores[best].tolist(), strict=True
+                )
+                claims += [_annotation(image, index, box, score=value) for box, value in pairs]
+
+    both = (_coco(annotations, len(samples), names) for annotations in (truth, claims))
+    evaluator = COCOeval_faster(*both, "bbox", print_function=lambda *_, **__: None)
+    evaluator.params.maxDets = [cap]
+    evaluator.evaluate()
+    evaluator.accumulate()
+    # (IoU thresholds, recalls, classes, areas, caps) -> (IoU thresholds, classes)
+    precision = evaluator.eval["precision"][..., 0, -1].mean(1)
+    classes = {
+        name: ClassMetrics(int(counts[i]), float(precision[0, i]), float(precision[:, i].mean()))
+        for i, name in enumerate(names)
+        if counts[i]
+    }
+    present = precision[:, counts > 0]
+    return Metrics(
+        float(present[0].mean()), float(present.mean()), len(samples), len(truth), cap, classes
+    )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
+def _annotation(image: int, label: int, box: list[float], **extra: float) -> dict[str, Any]:
+    width, height = box[2] - box[0], box[3] - box[1]
+    geometry = {"bbox": [box[0], box[1], width, height], "area": width * height}
+    return {"image_id": image + 1, "category_id": label + 1, "iscrowd": 0, **geometry, **extra}
+
+
+def _coco(annotations: list[dict[str, Any]], images: int, names: Sequence[str]) -> COCO:
+    return COCO(
+        {
+            "images": [{"id": i + 1} for i in range(images)],
+            "categories": [{"id": i + 1, "name": name} for i, name in enumerate(names)],
+            "annotations": [{"id": i + 1, **a} for i, a in enumerate(annotations)],
+        }
+    )

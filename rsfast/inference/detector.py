@@ -1,0 +1,72 @@
+"""A trained model with its preprocessing and non-maximum suppression."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from rsfast.data.images import PADDING, ImageSource, fit_long_side, read_image, to_batch
+from rsfast.files import StrPath
+from rsfast.models.detector import STRIDES
+from rsfast.models.weights import Weights, load_weights
+from rsfast.ops import nms
+from rsfast.ops.devices import resolve_device
+
+
+@dataclass(frozen=True)
+class Detections:
+    """One image's boxes, best first, on the CPU."""
+
+    boxes: Tensor  # (N, 4) x1, y1, x2, y2 in the source's pixels
+    scores: Tensor  # (N,)
+    labels: Tensor  # (N,) indices into `names`
+    names: tuple[str, ...]  # of all the model's classes
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def rows(self) -> list[tuple[list[float], float, str]]:
+        """Each box with its score and its class's name."""
+        names = [self.names[label] for label in self.labels.tolist()]
+        return list(zip(self.boxes.tolist(), self.scores.tolist(), names, strict=True))
+
+
+class Detector:
+    def __init__(self, weights: Weights) -> None:
+        self.model, self.names, self.imgsz = weights.model.eval(), weights.names, weights.imgsz
+
+    @torch.no_grad()
+    def predict(self, source: ImageSource, conf: float = 0.25, iou: float = 0.7) -> Detections:
+        """Find every object that scores above `conf`, in a path, a PIL image or a uint8 RGB array.
+
+        Of two boxes of one class whose IoU exceeds `iou`, the worse is dropped.
+        """
+        if not (0 <= conf <= 1 and 0 <= iou <= 1):
+            raise ValueError(f"conf and iou must be between 0 and 1, not {conf} and {iou}.")
+        image = read_image(source)
+        scaled = fit_long_side(image, self.imgsz)
+        width, height = (side + -side % STRIDES[-1] for side in scaled.size)
+        padded = Image.new("RGB", (width, height), PADDING)
+        padded.paste(scaled)
+        device = next(self.model.parameters()).device
+        output = self.model(to_batch(np.array(padded)[None], device))[0].cpu()
+        if not output.isfinite().all():
+            raise ValueError("The model's outputs are not finite, so its weights are damaged.")
+
+        scores, labels = output[4:].max(0)
+        centres, sizes = output[:2].T, output[2:4].T
+        limits = torch.tensor(image.size * 2, dtype=torch.float32)
+        boxes = torch.cat([centres - sizes / 2, centres + sizes / 2], dim=1)
+        boxes = (boxes * (limits / torch.tensor(scaled.size * 2))).clamp(min=0).minimum(limits)
+        found = ((scores > conf) & (boxes[:, 2:] > boxes[:, :2]).all(1)).nonzero()[:, 0]
+        found = found[nms(boxes[found], scores[found], labels[found], iou)]
+        return Detections(boxes[found], scores[found], labels[found], self.names)
+
+
+def load(weights: StrPath, device: str | int | torch.device | None = None) -> Detector:
+    """Open a weights file, on a GPU if there is one."""
+    loaded = load_weights(weights)
+    loaded.model.place(resolve_device(device))
+    return Detector(loaded)
