@@ -114,9 +114,8 @@ def predict(
         records.append({"image": image, "picture": picture, "detections": boxes})
         if not json:
             counts = Counter(name for _, _, name in found.rows()).most_common()
-            print(
-                f"{image}: {', '.join(f'{n} {name}' for name, n in counts) or 'nothing'} -> {picture}"
-            )
+            summary = ", ".join(f"{count} {name}" for name, count in counts) or "nothing"
+            print(f"{image}: {summary} -> {picture}")
     if json:
         print_json(records)
     if failed:

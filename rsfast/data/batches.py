@@ -30,7 +30,7 @@ class TrainingBatches:
     def epoch(self, number: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Images (B, 3, imgsz, imgsz) and targets (T, 6), on the device."""
         order = np.random.default_rng([self.seed, number]).permutation(len(self.samples))
-        # A GPU trains while the next batches are made. On a CPU that would stall the kernels' threads.
+        # A GPU trains while the next batches are made. On a CPU that would stall the kernels.
         ahead = 2 if self.device.type == "cuda" else 0
         pending: deque[list[Future[Labelled]]] = deque()
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:

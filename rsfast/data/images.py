@@ -50,7 +50,7 @@ def image_size(path: StrPath) -> tuple[int, int]:
 
 
 def read_image(source: ImageSource) -> Image.Image:
-    """From a path, a PIL image, or a uint8 array that is (H, W) or (H, W, 1, 3 or 4) in RGB order."""
+    """From a path, a PIL image, or a uint8 array of (H, W) or (H, W, bands) in RGB order."""
     if isinstance(source, Image.Image):
         return _upright_rgb(source)
     if not isinstance(source, np.ndarray):
@@ -71,7 +71,7 @@ def read_image(source: ImageSource) -> Image.Image:
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    # Pillow would clip deeper pixels or keep their top byte, and the picture would be white or black.
+    # Pillow would clip deeper pixels or keep their top byte: a white or a black picture.
     tiff_bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (8,))
     deep_png = image.format == "PNG" and any(
         ";16" in str(tile) for tile in getattr(image, "tile", ())

@@ -1,1 +1,1 @@
-"""Accuracy and speed on this machine. `rsfast check`, `rsfast bench` and benchmarks/ share these."""
+"""Accuracy and speed on this machine, shared by the command line, the tests and benchmarks/."""

@@ -35,7 +35,7 @@ def randomise(module: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     previous, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
     try:
@@ -50,7 +50,7 @@ def results(module: nn.Module, inputs: Sequence[Tensor], backend: str) -> dict[s
     inputs = [t.detach().requires_grad_() for t in inputs]
     leaves = {f"input {i}": t for i, t in enumerate(inputs)} | dict(module.named_parameters())
     leaves = {f"gradient of {name}": t for name, t in leaves.items() if t.requires_grad}
-    with use_backend(backend), _without_tf32():
+    with use_backend(backend), without_tf32():
         output = module(*inputs)
         # Multiples of 1/32 are the same in every dtype.
         noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))

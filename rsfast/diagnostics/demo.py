@@ -10,7 +10,8 @@ from rsfast.data.synthetic import write_scenes
 from rsfast.inference import draw, load
 from rsfast.training import TrainingResult, train
 
-SCENES, SIZE, MOST_EPOCHS, GOAL = 400, 160, 30, 0.95
+SCENES, SIZE, MOST_EPOCHS = 400, 192, 24
+GOAL = 0.85  # mAP50-95 on the held-out scenes
 COLUMNS, ROWS, ZOOM = 4, 2, 2
 
 
@@ -24,7 +25,7 @@ def train_on_scenes(folder: Path, device: torch.device) -> TrainingResult:
         batch=8,
         device=device,
         out=folder,
-        until=lambda epoch: epoch.map50 >= GOAL,
+        until=lambda epoch: epoch.map50_95 >= GOAL,
     )
 
 

@@ -77,17 +77,16 @@ class Contender:
             if self.upstream is None:
                 self.upstream = torch.randn_like(y)  # dense, and laid out as the output is
             torch.autograd.grad(y, self.leaves, self.upstream)
+        if self.setting.device.type == "cuda":
+            torch.cuda.synchronize(self.setting.device)
 
     def run(self, seconds: float, at_least: int) -> list[float]:
         """Call `step` for this long. Returns each call's seconds."""
         times: list[float] = []
-        on_gpu = self.setting.device.type == "cuda"
         with use_backend(self.backend), torch.set_grad_enabled(self.setting.training):
             deadline = time.perf_counter() + seconds
             while (start := time.perf_counter()) < deadline or len(times) < at_least:
                 self.step()
-                if on_gpu:
-                    torch.cuda.synchronize(self.setting.device)
                 times.append(time.perf_counter() - start)
         return times
 

@@ -59,7 +59,7 @@ def load_weights(path: StrPath) -> Weights:
             f"{path} is damaged, or not an rsfast weights file: {cause:.200}"
         ) from None
     raise ValueError(
-        f"{path} has format {version}, and this rsfast reads up to {FORMAT_VERSION}. Upgrade rsfast."
+        f"{path} has format {version}, which is newer than {FORMAT_VERSION}. Upgrade rsfast."
     )
 
 

@@ -67,7 +67,7 @@ class C2f(nn.Module):
 
 
 class SPPF(nn.Module):
-    """A 1x1 block to half width, three chained 5x5 max-pools, and a 1x1 block over all four maps."""
+    """A 1x1 block to half width, three chained 5x5 max-pools, and a 1x1 block over all four."""
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()

@@ -68,10 +68,9 @@ def train(
     "auto" is bfloat16 where the hardware has it, else float32. `out` defaults to a new folder under
     runs/. Training ends early after an epoch for which `until` is true.
     """
-    if min(epochs, batch) < 1 or seed < 0:
-        raise ValueError(
-            f"epochs and batch must be at least 1 and seed at least 0, not {epochs}, {batch} and {seed}."
-        )
+    for name, value, least in (("epochs", epochs, 1), ("batch", batch, 1), ("seed", seed, 0)):
+        if value < least:
+            raise ValueError(f"{name} must be at least {least}, not {value}.")
     if imgsz not in SIZES:
         raise ValueError(f"imgsz must be a multiple of 32 from 64 to {SIZES[-1]}, not {imgsz}.")
     where = resolve_device(device)
@@ -158,7 +157,7 @@ def _record(epoch: Epoch, epochs: int, folder: Path, console: Console) -> None:
         header = [[field.name for field in fields(epoch)]] if epoch.epoch == 1 else []
         csv.writer(file).writerows([*header, [round(value, 5) for value in astuple(epoch)]])
     console.print(
-        f"epoch {epoch.epoch:>{len(str(epochs))}}/{epochs}  box {epoch.box:.3f}  cls {epoch.cls:.3f}  "
-        f"dfl {epoch.dfl:.3f}  mAP50 {epoch.map50:.3f}  mAP50-95 {epoch.map50_95:.3f}  "
-        f"{epoch.seconds:.0f} s"
+        f"epoch {epoch.epoch:>{len(str(epochs))}}/{epochs}  "
+        f"box {epoch.box:.3f}  cls {epoch.cls:.3f}  dfl {epoch.dfl:.3f}  "
+        f"mAP50 {epoch.map50:.3f}  mAP50-95 {epoch.map50_95:.3f}  {epoch.seconds:.0f} s"
     )

@@ -1,4 +1,4 @@
-"""Flash-style attention kernels. A program handles one block of tokens, one head and one chunk of V.
+"""Flash-style attention kernels. A program handles a block of tokens, a head and a chunk of V.
 
 Tensors are (B, N, channels), with their strides beside them. A `part` is a head's slice of one:
 (pointer, token stride, channel stride). KEYS and VALUES are a head's widths; K and V are those of
@@ -56,17 +56,28 @@ def product(a, b, total, PRECISION: tl.constexpr):
 @triton.jit
 def value_width_of(chunk, VALUES: tl.constexpr, V: tl.constexpr):
     """A constant where it can be, so that loads vectorise."""
-    if VALUES % V == 0:
-        width = V
-    else:
-        width = VALUES - chunk * V
-    return width
+    return V if VALUES % V == 0 else VALUES - chunk * V
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def forward_kernel(qkv, strides, y, y_strides, row_stats, tokens, scale, heads: tl.constexpr,
-                   KEYS: tl.constexpr, VALUES: tl.constexpr, CHUNKS: tl.constexpr, K: tl.constexpr,
-                   V: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr):  # fmt: skip
+def forward_kernel(
+    qkv,
+    strides,
+    y,
+    y_strides,
+    row_stats,
+    tokens,
+    scale,
+    heads: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
     image, head, chunk, first = locate_program(tokens, heads, CHUNKS, BLOCK)
     channel, width = head * VALUES + chunk * V, value_width_of(chunk, VALUES, V)
     keys = part_of(qkv, strides, image, (heads + head) * KEYS)
@@ -111,13 +122,33 @@ def query_side(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def backward_kernel(dy, dy_strides, d_qkv, d_strides, d_qk, d_qk_strides, qkv, strides, y, y_strides,
-                    row_stats, tokens, scale, heads: tl.constexpr, KEYS: tl.constexpr,
-                    VALUES: tl.constexpr, CHUNKS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-                    BLOCK: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr):  # fmt: skip
+def backward_kernel(
+    dy,
+    dy_strides,
+    d_qkv,
+    d_strides,
+    d_qk,
+    d_qk_strides,
+    qkv,
+    strides,
+    y,
+    y_strides,
+    row_stats,
+    tokens,
+    scale,
+    heads: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
     """The block's gradient as keys, then as queries, so that no program adds to another's.
 
-    Gradients of q and k are sums over the chunks of V. d_qk, (B x CHUNKS, N, channels), gets the terms.
+    q's and k's gradients are sums over V's chunks. d_qk, (B x CHUNKS, N, channels), gets the terms.
     """
     image, head, chunk, first = locate_program(tokens, heads, CHUNKS, BLOCK)
     channel, width = head * VALUES + chunk * V, value_width_of(chunk, VALUES, V)

@@ -39,13 +39,13 @@ def _launch(
     programs, padded = batch * channels // k, power_of_two(k)
     taps = parameters[4].flatten(2)  # a view in either memory format
     weights = [taps if i == 4 else p.contiguous() for i, p in enumerate(parameters)]
-    # In entries of k floats: the taps and two strip tables; backward, their gradients and two planes.
+    # In entries of k floats: taps and two strip tables; backward, their gradients and two planes.
     entries = 9 + 2 * (height + width)
     if backward:
         entries = 2 * entries + ceil_div(2 * height * width, k)
     scratch = x.new_empty(programs * entries * k, dtype=torch.float32)
-    # A program has its multiprocessor nearly to itself when groups are large, so it takes more warps.
-    warps = 16 if height * width * k > 8192 else 4
+    # Large groups are few, so each program takes as many warps as its registers allow.
+    warps = 4 if height * width * k <= 8192 else 8 if backward else 16
     positions = max(1, min(256 * warps // padded, 64 * warps))
     along = min(positions, 8 if warps == 4 else 16)
     kernel[(programs,)](

@@ -21,8 +21,9 @@ from rsfast.ops.triton_common import load_float, span, store_float
 
 
 @triton.jit
-def through_attention(group, upstream, terms, attention, dz, k: tl.constexpr, K: tl.constexpr,
-                      SIZE: tl.constexpr):  # fmt: skip
+def through_attention(
+    group, upstream, terms, attention, dz, k: tl.constexpr, K: tl.constexpr, SIZE: tl.constexpr
+):
     """Store the planes sigmoid(z) and dz. Returns the sum of dz."""
     area = group[4] * group[5]
     total = tl.zeros((SIZE,), tl.float32)
@@ -61,8 +62,21 @@ def correlate(group, gates, mean, dz, k: tl.constexpr, K: tl.constexpr, SIZE: tl
 
 
 @triton.jit
-def through_gates(group, weights, own_gates, other_gates, dz, dz_strides, norm, d_logits, d_means,
-                  k: tl.constexpr, K: tl.constexpr, LINES: tl.constexpr, ALONG: tl.constexpr):  # fmt: skip
+def through_gates(
+    group,
+    weights,
+    own_gates,
+    other_gates,
+    dz,
+    dz_strides,
+    norm,
+    d_logits,
+    d_means,
+    k: tl.constexpr,
+    K: tl.constexpr,
+    LINES: tl.constexpr,
+    ALONG: tl.constexpr,
+):
     """Store the gradient of each row's gate logits, and what its mean passes to each position."""
     mean, of_dz, of_deviation, constant = norm
     c = span(0, K)
@@ -88,8 +102,9 @@ def through_gates(group, weights, own_gates, other_gates, dz, dz_strides, norm, 
 
 
 @triton.jit
-def strip_gradients(means, d_logits, count, d_weight, d_bias, k: tl.constexpr, K: tl.constexpr,
-                    SIZE: tl.constexpr):  # fmt: skip
+def strip_gradients(
+    means, d_logits, count, d_weight, d_bias, k: tl.constexpr, K: tl.constexpr, SIZE: tl.constexpr
+):
     c = span(0, K)
     for output in range(k):
         of_weight, of_bias = tl.zeros((SIZE, K), tl.float32), tl.zeros((SIZE,), tl.float32)
@@ -104,8 +119,18 @@ def strip_gradients(means, d_logits, count, d_weight, d_bias, k: tl.constexpr, K
 
 
 @triton.jit
-def through_mixes(weights, conv_mix, norm_mix, tap_means, d_merged, correlation, dz_total, gradients,
-                  k: tl.constexpr, K: tl.constexpr):  # fmt: skip
+def through_mixes(
+    weights,
+    conv_mix,
+    norm_mix,
+    tap_means,
+    d_merged,
+    correlation,
+    dz_total,
+    gradients,
+    k: tl.constexpr,
+    K: tl.constexpr,
+):
     """Store the norm's and the 3x3 convolution's gradients. Returns that of the tap means."""
     c, tap = span(0, K), tl.arange(0, 16)[None, :]
     live = c < k
@@ -134,9 +159,26 @@ def through_mixes(weights, conv_mix, norm_mix, tap_means, d_merged, correlation,
 
 
 @triton.jit(do_not_specialize=["groups", "height", "width", "scratch_size"])
-def backward_kernel(dy, dy_strides, dx, dx_strides, gradients, x, x_strides, weights, scratch,
-                    scratch_size, groups, height, width, eps, k: tl.constexpr, K: tl.constexpr,
-                    LINES: tl.constexpr, ALONG: tl.constexpr):  # fmt: skip
+def backward_kernel(
+    dy,
+    dy_strides,
+    dx,
+    dx_strides,
+    gradients,
+    x,
+    x_strides,
+    weights,
+    scratch,
+    scratch_size,
+    groups,
+    height,
+    width,
+    eps,
+    k: tl.constexpr,
+    K: tl.constexpr,
+    LINES: tl.constexpr,
+    ALONG: tl.constexpr,
+):
     """`gradients` gets one row of parameter gradients for each group."""
     SIZE: tl.constexpr = LINES * ALONG
     group = locate_group(x, x_strides, groups, height, width, k)

@@ -4,8 +4,8 @@ Values that one sweep leaves for the next go through the group's scratch, behind
 table there is (H + W, k): the rows' entries, then the columns'. docs/ops.md derives the formulas.
 
 `group` is (pointer, channel stride, row stride, column stride, H, W). `weights` is the six
-parameters, then the 3x3 weight's strides over outputs, inputs and taps. K is k rounded up to a power
-of two. A tile is LINES x ALONG positions: rows by columns in strip sums, one flat run elsewhere.
+parameters, then the 3x3 weight's strides over outputs, inputs and taps. K is k rounded up to a
+power of two. A tile is LINES x ALONG positions: rows by columns in strip sums, else one flat run.
 """
 
 import triton
@@ -90,8 +90,16 @@ def conv_taps(weights, output, c, k: tl.constexpr):
 
 
 @triton.jit
-def gate_lines(group, weights, means, gates, k: tl.constexpr, K: tl.constexpr,
-               LINES: tl.constexpr, ALONG: tl.constexpr):  # fmt: skip
+def gate_lines(
+    group,
+    weights,
+    means,
+    gates,
+    k: tl.constexpr,
+    K: tl.constexpr,
+    LINES: tl.constexpr,
+    ALONG: tl.constexpr,
+):
     """Store each row's mean and gate. Returns the channels' means."""
     c = span(0, K)
     total = tl.zeros((K,), tl.float32)
@@ -126,8 +134,15 @@ def mean_of_taps(group, means, overall, c, k: tl.constexpr):
 
 
 @triton.jit
-def gated_moment(group, gates, centre, SQUARED: tl.constexpr, k: tl.constexpr, K: tl.constexpr,
-                 SIZE: tl.constexpr):  # fmt: skip
+def gated_moment(
+    group,
+    gates,
+    centre,
+    SQUARED: tl.constexpr,
+    k: tl.constexpr,
+    K: tl.constexpr,
+    SIZE: tl.constexpr,
+):
     sums = tl.zeros((SIZE, K), tl.float32)
     for start in range(0, group[4] * group[5], SIZE):
         h, w, c, mask = flat_tile(group, start, k, K, SIZE)
@@ -138,8 +153,16 @@ def gated_moment(group, gates, centre, SQUARED: tl.constexpr, k: tl.constexpr, K
 
 
 @triton.jit
-def describe(group, weights, scratch, eps, k: tl.constexpr, K: tl.constexpr, LINES: tl.constexpr,
-             ALONG: tl.constexpr):  # fmt: skip
+def describe(
+    group,
+    weights,
+    scratch,
+    eps,
+    k: tl.constexpr,
+    K: tl.constexpr,
+    LINES: tl.constexpr,
+    ALONG: tl.constexpr,
+):
     """Everything about a group that is smaller than a plane.
 
     Fills the scratch's tables: merged taps (9, k), means and gates. Returns the arguments of
@@ -195,8 +218,23 @@ def attention_at(group, terms, h, w, c, mask, k: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["groups", "height", "width", "scratch_size"])
-def forward_kernel(y, y_strides, x, x_strides, weights, scratch, scratch_size, groups, height, width,
-                   eps, k: tl.constexpr, K: tl.constexpr, LINES: tl.constexpr, ALONG: tl.constexpr):  # fmt: skip
+def forward_kernel(
+    y,
+    y_strides,
+    x,
+    x_strides,
+    weights,
+    scratch,
+    scratch_size,
+    groups,
+    height,
+    width,
+    eps,
+    k: tl.constexpr,
+    K: tl.constexpr,
+    LINES: tl.constexpr,
+    ALONG: tl.constexpr,
+):
     group = locate_group(x, x_strides, groups, height, width, k)
     output = locate_group(y, y_strides, groups, height, width, k)
     scratch += tl.program_id(0).to(tl.int64) * scratch_size * k

@@ -1,4 +1,4 @@
-"""Launches csrc/cpu/focal_ciou.cpp or csrc/cuda/focal_ciou.cu. Both read contiguous (N, 4) boxes."""
+"""Launches csrc/cpu/focal_ciou.cpp or csrc/cuda/focal_ciou.cu, on contiguous (N, 4) boxes."""
 
 from types import ModuleType
 

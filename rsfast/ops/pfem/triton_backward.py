@@ -31,8 +31,19 @@ def through_silu(dy, maps, parameters, moments, pooled, tile, images, channels):
 
 
 @triton.jit(do_not_specialize=["images"])
-def gather_gradient_kernel(dy, maps, parameters, moments, pooled, gathered, images, channels, area,
-                           POSITIONS: tl.constexpr, CHANNELS: tl.constexpr):  # fmt: skip
+def gather_gradient_kernel(
+    dy,
+    maps,
+    parameters,
+    moments,
+    pooled,
+    gathered,
+    images,
+    channels,
+    area,
+    POSITIONS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+):
     """Quantities: the sums of dt times each map, then the sum of dt."""
     tile, chunks = locate_tile(channels, area, POSITIONS, CHANNELS), tl.cdiv(area, POSITIONS)
     dt, _gate, values = through_silu(dy, maps, parameters, moments, pooled, tile, images, channels)
@@ -108,8 +119,23 @@ def through_gate_kernel(gate_weight, pooled, d_pooled, gradients, images, channe
 
 
 @triton.jit(do_not_specialize=["images"])
-def scatter_kernel(dy, maps, parameters, moments, pooled, peaks, d_pooled, gradients, d_maps, images,
-                   channels, area, FIXED: tl.constexpr, POSITIONS: tl.constexpr, CHANNELS: tl.constexpr):  # fmt: skip
+def scatter_kernel(
+    dy,
+    maps,
+    parameters,
+    moments,
+    pooled,
+    peaks,
+    d_pooled,
+    gradients,
+    d_maps,
+    images,
+    channels,
+    area,
+    FIXED: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+):
     tile = locate_tile(channels, area, POSITIONS, CHANNELS)
     image, _chunk, c, positions, mask = tile
     live = c < channels

@@ -51,8 +51,17 @@ def sign_of(weight):
 
 
 @triton.jit(do_not_specialize=["images"])
-def gather_kernel(maps, gate_norm_weight, gathered, images, channels, area, MAPS: tl.constexpr,
-                  POSITIONS: tl.constexpr, CHANNELS: tl.constexpr):  # fmt: skip
+def gather_kernel(
+    maps,
+    gate_norm_weight,
+    gathered,
+    images,
+    channels,
+    area,
+    MAPS: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+):
     """Quantities: x's peak and its place, then each map's mean and its squares about that mean."""
     tile = locate_tile(channels, area, POSITIONS, CHANNELS)
     _image, chunk, c, _positions, mask = tile
@@ -75,8 +84,9 @@ def gather_kernel(maps, gate_norm_weight, gathered, images, channels, area, MAPS
 
 
 @triton.jit
-def batch_moment(gathered, m, centre, images, channels, area, SQUARED: tl.constexpr,
-                 POSITIONS: tl.constexpr):  # fmt: skip
+def batch_moment(
+    gathered, m, centre, images, channels, area, SQUARED: tl.constexpr, POSITIONS: tl.constexpr
+):
     """The mean over the batch of (value - centre), or of its square."""
     chunks = tl.cdiv(area, POSITIONS)
     total = tl.zeros((IMAGES, CHUNKS), tl.float32)
@@ -96,8 +106,21 @@ def batch_moment(gathered, m, centre, images, channels, area, SQUARED: tl.conste
 
 
 @triton.jit(do_not_specialize=["images"])
-def summarise_kernel(x, parameters, running, eps, gathered, moments, pooled, peaks, images, channels,
-                     area, FIXED: tl.constexpr, POSITIONS: tl.constexpr):  # fmt: skip
+def summarise_kernel(
+    x,
+    parameters,
+    running,
+    eps,
+    gathered,
+    moments,
+    pooled,
+    peaks,
+    images,
+    channels,
+    area,
+    FIXED: tl.constexpr,
+    POSITIONS: tl.constexpr,
+):
     """One program a channel. Bit m of FIXED says that norm m uses its running statistics."""
     c, chunks = tl.program_id(0).to(tl.int64), tl.cdiv(area, POSITIONS)
     count = tl.cast(images, tl.float32) * area
@@ -174,8 +197,18 @@ def branch_sum(maps, parameters, moments, gate, tile, channels):
 
 
 @triton.jit(do_not_specialize=["images"])
-def activate_kernel(maps, parameters, moments, pooled, y, images, channels, area,
-                    POSITIONS: tl.constexpr, CHANNELS: tl.constexpr):  # fmt: skip
+def activate_kernel(
+    maps,
+    parameters,
+    moments,
+    pooled,
+    y,
+    images,
+    channels,
+    area,
+    POSITIONS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+):
     """Every tile works out its own channels' gate, which saves a launch."""
     tile = locate_tile(channels, area, POSITIONS, CHANNELS)
     image, chunk, c, _positions, mask = tile

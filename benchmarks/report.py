@@ -1,0 +1,59 @@
+"""The benchmarks' tables and plot."""
+
+from typing import NamedTuple
+
+from rsfast.diagnostics.speed import Comparison
+
+
+class Row(NamedTuple):
+    table: str
+    precision: str
+    found: Comparison
+    target: float | None
+
+
+def cells(row):
+    found, layouts = row.found, list(reversed(row.found.fused_ms))
+    return {
+        "Case": found.title,
+        "Work": f"{'step' if found.training else 'inference'}, {row.precision}",
+        "Fused ms": " / ".join(f"{found.fused_ms[layout]:.3g}" for layout in layouts),
+        "Peer ms": f"{found.peer_ms[found.fastest_peer]:.4g}",
+        "Fastest peer": found.fastest_peer,
+        "Speed-up": " / ".join(f"{found.speed_up(layout):.2f}x" for layout in layouts),
+        **({"Target": f"{row.target:g}x"} if row.target else {}),
+        "Kept MB": f"{found.fused_saved_mb:.1f} / {found.eager_saved_mb:.1f}"
+        if found.training
+        else "",
+        "GFLOPs": f"{found.gflops:.2f}",
+    }
+
+
+def tables(rows, machine):
+    lines = [
+        f"# Measured on {machine['device']}",
+        "",
+        f"torch {machine['torch']}, {machine['kernels']} kernels. `make bench` writes this page,",
+        "and [Benchmarks](../benchmarks.md) gives the method. A pair of times or speed-ups is for",
+        "channels-last / NCHW input. Kept is the memory saved for backward, fused / eager.",
+    ]
+    for table in sorted({row.table for row in rows}, reverse=True):
+        body = [cells(row) for row in rows if row.table == table]
+        grid = [body[0], ["---"] * len(body[0]), *(row.values() for row in body)]
+        lines += ["", f"## {table}", "", *(f"| {' | '.join(row)} |" for row in grid)]
+    return "\n".join(lines) + "\n"
+
+
+def plot(rows, path):
+    from matplotlib.figure import Figure
+
+    rows = [row for row in reversed(rows) if row.target]
+    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
+    axes, titles = figure.subplots(), [row.found.title for row in rows]
+    bars = axes.barh(titles, [row.found.speed_up() for row in rows], color="#2b6cb0")
+    axes.bar_label(bars, fmt="%.1fx", padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("Forward + backward: speed-up over the best of eager and torch.compile")
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)

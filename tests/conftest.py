@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+# Triton reads this as it is imported. Without a GPU, its interpreter runs the real kernels.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_runtest_setup(item):
+    if "slow" in item.keywords and not item.config.getoption("--slow"):
+        pytest.skip("takes minutes or gigabytes; pass --slow")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def nwpu():
+    if not os.environ.get("RSFAST_DATA"):
+        pytest.skip("set RSFAST_DATA to a folder that holds nwpu-vhr10")
+    return Path(os.environ["RSFAST_DATA"], "nwpu-vhr10")
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    from rsfast.data.synthetic import write_scenes
+
+    folder = tmp_path_factory.mktemp("scenes")
+    write_scenes(folder, 20, 96)
+    return folder

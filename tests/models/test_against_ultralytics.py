@@ -1,0 +1,101 @@
+"""With the same weights, yolov8n gives Ultralytics' outputs, loss and gradients."""
+
+import pytest
+import torch
+
+import rsfast
+from rsfast.diagnostics.accuracy import relative_error
+from tests.models.helpers import random_targets
+
+CLASSES, BATCH, HEIGHT, WIDTH = 5, 3, 128, 160
+
+
+@pytest.fixture(scope="module")
+def ultralytics(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("YOLO_OFFLINE", "1")
+        patch.setenv("YOLO_AUTOINSTALL", "0")
+        patch.setenv("YOLO_CONFIG_DIR", str(tmp_path_factory.mktemp("ultralytics")))
+        yield pytest.importorskip("ultralytics", exc_type=ImportError)
+
+
+def their_model(ultralytics, classes=CLASSES):
+    model = ultralytics.nn.tasks.DetectionModel("yolov8n.yaml", nc=classes, verbose=False)
+    model.args = ultralytics.cfg.get_cfg()
+    return model
+
+
+def tensors_of(model):
+    """Both libraries register their tensors in the same order."""
+    return [t for name, t in model.state_dict(keep_vars=True).items() if ".dfl." not in name]
+
+
+@pytest.fixture
+def pair(ultralytics):
+    theirs, ours = their_model(ultralytics), rsfast.create_model("yolov8n", CLASSES)
+    with torch.no_grad():
+        for branch in theirs.model[-1].cv2:  # boxes of a trained model's sizes, so that many match
+            branch[-1].bias.copy_(-0.7 * torch.arange(16.0).repeat(4))
+        for source, target in zip(tensors_of(theirs), tensors_of(ours), strict=True):
+            if source.dim() == 1:
+                source.add_(0.3 * torch.rand_like(source))
+            assert source.shape == target.shape
+            target.copy_(source)
+    return theirs, ours
+
+
+def test_outputs(pair):
+    images = torch.rand(BATCH, 3, HEIGHT, WIDTH)
+    for model in pair:  # running statistics that fit, or the images would hardly matter
+        for _ in range(60):
+            model.train()(images[:, :, :64, :64])
+    theirs, ours = (model.eval()(images) for model in pair)
+    assert ours[:, :4].std(0).mean() > 0.01
+    torch.testing.assert_close(ours[:, :4], theirs[0][:, :4], rtol=1e-4, atol=1e-2)
+    torch.testing.assert_close(ours[:, 4:], theirs[0][:, 4:], rtol=1e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("count", "sides"), [(0, (2, 90)), (12, (20, 120)), (60, (2, 20)), (150, (2, 90))]
+)
+def test_loss_and_gradients(pair, count, sides):
+    theirs, ours = pair
+    images, targets = (
+        torch.rand(BATCH, 3, HEIGHT, WIDTH),
+        random_targets(count, BATCH, CLASSES, (WIDTH, HEIGHT), sides),
+    )
+    targets = targets[targets[:, 0].argsort(stable=True)]
+    low, high = targets[:, 2:4], targets[:, 4:]
+    boxes = torch.cat([(low + high) / 2, high - low], dim=1) / torch.tensor([WIDTH, HEIGHT] * 2)
+    expected = (
+        theirs.loss(
+            {"img": images, "batch_idx": targets[:, 0], "cls": targets[:, 1:2], "bboxes": boxes}
+        )[0]
+        / BATCH
+    )
+    with rsfast.use_backend("fused"):
+        found = torch.stack(list(ours(images, targets).values()))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+    expected.sum().backward()
+    found.sum().backward()
+    pairs = [
+        (a.grad, b.grad)
+        for a, b in zip(tensors_of(ours), tensors_of(theirs), strict=True)
+        if b.grad is not None
+    ]
+    assert (
+        relative_error(
+            *(torch.cat([g.flatten() for g in side]) for side in zip(*pairs, strict=True))
+        )
+        < 1e-3
+    )
+
+
+@pytest.mark.parametrize("classes", [1, 80, 150])
+def test_head_widths_and_initial_biases(ultralytics, classes):
+    theirs, ours = their_model(ultralytics, classes), rsfast.create_model("yolov8n", classes)
+    assert [t.shape for t in tensors_of(ours)] == [t.shape for t in tensors_of(theirs)]
+    head = theirs.model[-1]
+    for a, b in zip([*ours.head.boxes, *ours.head.classes], [*head.cv2, *head.cv3], strict=True):
+        torch.testing.assert_close(a[-1].bias, b[-1].bias)

@@ -1,0 +1,112 @@
+import gzip
+import json
+import math
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import rsfast
+from rsfast.models.weights import Weights, copy_fitting_tensors, load_weights, save_weights
+
+# A file of each format version: its metadata, its tensors' names and shapes, and its output. The
+# values come from `filled`, which keeps these a few kilobytes.
+FORMATS = sorted(Path(__file__).parent.glob("format*.json.gz"))
+
+
+def filled(name, shape):
+    if name.endswith("num_batches_tracked"):
+        return torch.tensor(7)
+    steps = torch.arange(math.prod(shape), dtype=torch.int64) + sum(name.encode())
+    values = ((steps * steps * 31 + steps * 17) % 1009 / 504 - 1).reshape(shape).float()
+    if len(shape) > 1:
+        return values * 2 / math.prod(shape[1:]) ** 0.5
+    return values * 0.2 + (1 if name.endswith(("running_var", "weight")) else 0)
+
+
+def probe(model):
+    return model.eval()(filled("image", [3, 64, 64]).mul(30).sin().abs()[None])[0, :, ::7]
+
+
+@pytest.mark.parametrize("stored", FORMATS, ids=lambda path: path.name)
+def test_every_format_version_opens_and_gives_its_output(tmp_path, stored):
+    record = json.loads(gzip.decompress(stored.read_bytes()))
+    tensors = {name: filled(name, shape) for name, shape in record["shapes"].items()}
+    safetensors.torch.save_file(tensors, tmp_path / "old.safetensors", record["metadata"])
+    detector = rsfast.load(tmp_path / "old.safetensors", "cpu")
+    assert (detector.names, detector.imgsz) == (("ship", "storage tank"), 320)
+    torch.testing.assert_close(
+        probe(detector.model), torch.tensor(record["output"]), rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model = rsfast.create_model("rs-featfusenet", 2, esha_residual=False).place(torch.device("cpu"))
+    save_weights(Weights(model, ("é", "b"), 96), tmp_path / "w.safetensors")
+    return model, tmp_path / "w.safetensors"
+
+
+def test_round_trip(saved):
+    model, path = saved
+    loaded = load_weights(path)
+    assert (loaded.names, loaded.imgsz, loaded.model.architecture) == (
+        ("é", "b"),
+        96,
+        model.architecture,
+    )
+    torch.testing.assert_close(loaded.model.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert all(p.requires_grad for p in loaded.model.parameters())
+    assert [p.name for p in path.parent.iterdir()] == [path.name]
+
+
+@pytest.mark.parametrize("damage", ["truncated", "pickle", "foreign", "tensor missing", "newer"])
+def test_a_bad_file_is_refused_by_name(saved, damage):
+    model, path = saved
+    with safetensors.safe_open(path, "pt") as file:
+        metadata, tensors = (
+            file.metadata(),
+            {k: t.contiguous() for k, t in model.state_dict().items()},
+        )
+    if damage == "truncated":
+        path.write_bytes(path.read_bytes()[:-1000])
+    elif damage == "pickle":
+        torch.save(tensors, path)
+    elif damage == "tensor missing":
+        safetensors.torch.save_file(dict(list(tensors.items())[1:]), path, metadata)
+    else:
+        safetensors.torch.save_file(
+            tensors, path, {"rsfast": '{"format": 99}'} if damage == "newer" else None
+        )
+    with pytest.raises(
+        ValueError,
+        match=rf"w\.safetensors {'has format 99' if damage == 'newer' else 'is damaged'}",
+    ):
+        load_weights(path)
+
+
+def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):
+    model, path = saved
+    before = path.read_bytes()
+
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        save_weights(Weights(model, ("c", "d"), 64), path)
+    assert path.read_bytes() == before
+    assert len(list(path.parent.iterdir())) == 1
+
+
+def test_every_tensor_that_fits_is_copied_and_the_rest_are_listed():
+    source, target = (
+        rsfast.create_model("yolov8n", 3, in_channels=4),
+        rsfast.create_model("rs-featfusenet", 5),
+    )
+    fresh = copy_fitting_tensors(source, target)
+    reshaped = {n for n in fresh if ".pfem." not in n and not n.startswith("attention.")}
+    last_layers = {f"head.classes.{i}.2.{p}" for i in range(3) for p in ("weight", "bias")}
+    assert reshaped == {"backbone.stem.0.conv.weight", *last_layers}
+    assert torch.equal(target.neck.fine.m[0].cv1.conv.weight, source.neck.fine.m[0].cv1.conv.weight)

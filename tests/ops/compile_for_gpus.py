@@ -1,0 +1,130 @@
+"""Compiles what the Triton launchers really ask for, with no GPU, and prints the results as JSON.
+
+It runs as a program of its own, since Triton cannot both interpret and compile in one process.
+"""
+
+import importlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+import rsfast
+from rsfast.diagnostics.cases import FORMATS, PfemGate, laid_out
+from rsfast.nn import EMA
+from rsfast.ops import attention, kernels
+from rsfast.ops.devices import DTYPES
+
+
+def step(call, *inputs):
+    inputs = [t.requires_grad_() for t in inputs]
+    y = call(*inputs)
+    torch.autograd.grad(y, inputs, torch.empty_like(y))
+
+
+def run_ema(shape, factor, dtype, layout):
+    module = EMA(shape[1], factor=factor).to(memory_format=FORMATS[layout])
+    step(module, laid_out(torch.empty(shape, dtype=dtype), layout))
+
+
+def run_gate(shape, dtype, layout, training=True):
+    maps = (laid_out(torch.empty(shape, dtype=dtype), layout) for _ in range(3))
+    step(PfemGate(shape[1]).train(training), *maps)
+
+
+def run_attention(tokens, heads, keys, values, dtype):
+    qkv = torch.empty(2, tokens, heads * (2 * keys + values), dtype=dtype)
+    step(partial(attention, heads=heads, value_channels=heads * values), qkv)
+
+
+def model_shapes(dtype):
+    """With float32 weights, as autocast leaves them."""
+    with torch.autocast("cpu", dtype, enabled=dtype is not torch.float32):
+        for layout in FORMATS:
+            run_ema((2, 256, 20, 20), 32, dtype, layout)
+            run_ema((2, 64, 80, 80), 8, dtype, layout)
+            for channels, side in [(32, 80), (64, 40), (128, 20)]:
+                run_gate((2, channels, side, side), dtype, layout)
+        run_gate((2, 32, 80, 80), dtype, "channels-last", training=False)
+        run_attention(400, 4, 64, 64, dtype)
+        run_attention(1444, 1, 64, 512, dtype)
+
+
+def unusual_shapes(dtype):
+    """Triton turns an argument of 1 into a constant, which the interpreter does not."""
+    with torch.autocast("cpu", dtype, enabled=dtype is not torch.float32):
+        for shape, factor in [((1, 1, 1, 1), 1), ((1, 6, 1, 9), 2), ((1, 288, 9, 1), 1)]:
+            run_ema(shape, factor, dtype, "NCHW")
+        run_gate((2, 1, 1, 1), dtype, "NCHW")
+        run_gate((1, 24, 3, 5), dtype, "channels-last")
+        for keys, values in [(1, 1), (20, 150), (256, 256)]:
+            run_attention(1, 1, keys, values, dtype)
+
+
+def fifty_sizes(dtype):
+    for side in range(7, 57):
+        for layout in FORMATS:
+            run_ema((2, 256, side, side + 3), 32, dtype, layout)
+            run_gate((2, 32, side, side + 3), dtype, layout)
+        run_attention(side * (side + 3), 4, 64, 64, dtype)
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {
+        "kernel": kernel.src.fn.module.removeprefix("rsfast.ops.") + "." + kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "stack": stack,
+        "tf32": "tf32" in kernel.asm["ptx"],
+    }
+
+
+def main(job, capability, dtype):
+    target = GPUTarget("cuda", int(capability), 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: target,
+        )
+    )
+    compiled, keys, run = {}, {}, JITFunction.run
+
+    def compile_only(function, *arguments, warmup, **options):
+        if (kernel := run(function, *arguments, warmup=True, **options)) is not None:
+            compiled[kernel.hash] = kernel
+
+    def note_key(*, key, fn, **_):
+        keys.setdefault(f"{fn.module}.{fn.name}", set()).add(key)
+        return True  # which skips the compilation
+
+    JITFunction.run = compile_only
+    importlib.import_module("rsfast.ops.attention")._sdpa_is_better = lambda *_: False
+    if job == "fifty_sizes":
+        triton.knobs.runtime.jit_cache_hook = note_key
+    with rsfast.use_backend("fused"), kernels.use_instruction_set(kernels.INTERPRETER):
+        globals()[job](DTYPES[dtype])
+    print(
+        json.dumps(
+            {name: len(k) for name, k in keys.items()} or list(map(resources, compiled.values()))
+        )
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,70 @@
+import importlib
+import importlib.util
+
+import pytest
+import torch
+
+import rsfast
+from rsfast.diagnostics.accuracy import without_tf32
+from rsfast.ops import kernels
+from rsfast.ops.operator import Operator
+
+GPU = "cuda" if torch.cuda.is_available() else kernels.INTERPRETER
+
+
+@pytest.fixture(autouse=True)
+def _no_tf32():
+    with without_tf32():
+        yield
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the operators that ran."""
+    names, call = [], Operator.__call__
+    monkeypatch.setattr(
+        Operator, "__call__", lambda op, *a: (names.append(op.name), call(op, *a))[1]
+    )
+    return names
+
+
+@pytest.fixture
+def always_kernels(monkeypatch):
+    """Shapes that PyTorch's libraries would take go to the kernels too."""
+    attention = importlib.import_module("rsfast.ops.attention")
+    monkeypatch.setattr(attention, "_sdpa_is_better", lambda *_: False)
+    monkeypatch.setattr("rsfast.ops.pfem.branches._kernel_pays", lambda _: True)
+
+
+def on_kernels(name, launches):
+    if name == kernels.INTERPRETER and importlib.util.find_spec("triton") is None:
+        pytest.skip("this build of torch has no Triton")
+    # Deterministic mode fills fresh tensors with NaN, so an element that no kernel wrote shows.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with (
+            rsfast.use_backend("fused"),
+            kernels.use_instruction_set("" if name == "cuda" else name),
+        ):
+            yield torch.device("cuda" if name == "cuda" else "cpu")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert launches, "no kernel ran"
+
+
+@pytest.fixture(params=[*kernels.instruction_sets(), GPU])
+def device(request, launches, always_kernels):
+    """Runs a test on each instruction set, then on the GPU or in Triton's interpreter."""
+    yield from on_kernels(request.param, launches)
+
+
+@pytest.fixture(params=[*kernels.instruction_sets(), *(["cuda"] if GPU == "cuda" else [])])
+def native_device(request, launches, always_kernels):
+    """The same without the interpreter, for large inputs and for ops that have no Triton kernel."""
+    yield from on_kernels(request.param, launches)
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if GPU == "cuda" else [])])
+def any_device(request, always_kernels):
+    """For what does not depend on the instruction set."""
+    return torch.device(request.param)

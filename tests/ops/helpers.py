@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from rsfast.diagnostics.accuracy import errors, randomise
+from rsfast.diagnostics.cases import FORMATS, laid_out
+from rsfast.nn import EMA, ESHA, MHSA, PFEM, FocalCIoULoss
+
+every_dtype = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
+)
+every_layout = pytest.mark.parametrize("layout", FORMATS)
+
+CHANNELS = 12
+BLOCKS = {
+    "EMA": lambda: EMA(CHANNELS, factor=2),
+    "MHSA": lambda: MHSA(CHANNELS, 2),
+    "PFEM": lambda: PFEM(CHANNELS),
+}
+MODULES = {**BLOCKS, "ESHA": lambda: ESHA(CHANNELS, 2, factor=2), "loss": FocalCIoULoss}
+every_block = pytest.mark.parametrize("name", BLOCKS)
+every_module = pytest.mark.parametrize("name", MODULES)
+
+
+def build(name, device, dtype=torch.float32):
+    return randomise(MODULES[name]()).to(device, dtype)
+
+
+def random_map(shape, device, dtype=torch.float32, layout="channels-last"):
+    return laid_out(torch.randn(shape).to(device, dtype), layout)
+
+
+def random_boxes(count, device="cpu", dtype=torch.float32):
+    """About two in three pairs of these overlap."""
+    corner = torch.rand(count, 2) * 20
+    return torch.cat([corner, corner + 1 + torch.rand(count, 2) * 30], dim=1).to(device, dtype)
+
+
+def inputs_for(name, device, shape=(2, CHANNELS, 5, 7)):
+    if name == "loss":
+        return [random_boxes(shape[2] * shape[3], device) for _ in range(2)]
+    return [random_map(shape, device)]
+
+
+def assert_accurate(module, *inputs):
+    """The output, every gradient and every buffer, against the float64 reference."""
+    found = errors(module, inputs)
+    assert len(found) > len(inputs)
+    assert [error for error in found if error.share_of_limit > 1] == []
+
+
+def assert_same_results(found, expected, **tolerance):
+    assert found.keys() == expected.keys()
+    torch.testing.assert_close(found, expected, **(tolerance or {"rtol": 1e-4, "atol": 1e-4}))

@@ -1,0 +1,55 @@
+"""What only a real GPU can show. The other tests in this folder use one too, where there is one."""
+
+import pytest
+import torch
+
+import rsfast
+from rsfast.diagnostics.accuracy import randomise, results
+from rsfast.nn import MHSA
+from tests.ops.helpers import assert_accurate, assert_same_results, build, every_module, inputs_for
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@every_module
+def test_a_side_stream(name):
+    module, inputs = build(name, "cuda"), inputs_for(name, "cuda")
+    expected, stream = results(module, inputs, "fused"), torch.cuda.Stream()
+    late = [torch.zeros_like(t) for t in inputs]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream), rsfast.use_backend("fused"):
+        torch.cuda._sleep(100_000_000)  # a kernel on another stream would see the zeros
+        found = module(*(a.copy_(b) for a, b in zip(late, inputs, strict=True)))
+    torch.cuda.synchronize()
+    assert torch.equal(found, expected["output"])
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@every_module
+def test_the_second_gpu(name):
+    assert_accurate(build(name, "cuda:1"), *inputs_for(name, "cuda:1"))
+    assert torch.cuda.current_device() == 0
+
+
+@every_module
+def test_graph_capture(name):
+    module, inputs = build(name, "cuda"), inputs_for(name, "cuda")
+
+    def step():
+        leaves = [t.detach().requires_grad_() for t in inputs]
+        y = module(*leaves)
+        return {"y": y.detach(), "dx": torch.autograd.grad(y.square().sum(), leaves[0])[0]}
+
+    graph = torch.cuda.CUDAGraph()
+    with rsfast.use_backend("fused"):
+        step()
+        with torch.cuda.graph(graph):
+            found = step()
+        inputs[0].mul_(1.5)
+        graph.replay()
+        assert_same_results(found, step())
+
+
+def test_heads_too_wide_for_shared_memory(launches):
+    assert_accurate(randomise(MHSA(512, 1)).cuda(), torch.randn(2, 512, 5, 7, device="cuda"))
+    assert launches == []

@@ -1,0 +1,58 @@
+"""The GPU kernels compile for real GPUs, whether or not there is one here."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from rsfast.ops import kernels
+
+triton = pytest.importorskip("triton")
+
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
+KERNELS = 11  # two for EMA, two for attention, seven for the PFEM gate
+
+
+def compile_for_gpus(*arguments):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.ops.compile_for_gpus", *map(str, arguments)]
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_model_shapes_fit_without_spills_or_tf32(capability, dtype):
+    found = compile_for_gpus("model_shapes", capability, dtype)
+    assert len({k["kernel"] for k in found}) == KERNELS
+    assert [
+        k for k in found if k["shared"] > SHARED_MEMORY[capability] or k["stack"] or k["tf32"]
+    ] == []
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_unusual_shapes_fit_the_smallest_shared_memory(dtype):
+    found = compile_for_gpus("unusual_shapes", 86, dtype)
+    assert len({k["kernel"] for k in found}) == KERNELS
+    assert [k for k in found if k["shared"] > SHARED_MEMORY[86]] == []
+
+
+def test_fifty_sizes_need_few_compilations():
+    """Both memory formats together."""
+    counts = compile_for_gpus("fifty_sizes", 90, "float32")
+    assert len(counts) == KERNELS
+    assert max(counts.values()) <= 8
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_extension_holds_cuda_code_and_ptx():
+    def dump(option):
+        command = [triton.knobs.nvidia.cuobjdump.path, option, kernels.extension().__file__]
+        return subprocess.check_output(command, text=True)
+
+    assert {"80", "86", "90"} <= set(re.findall(r"sm_(\d+)", dump("-lelf")))
+    assert "sm_90" in dump("-lptx")
+    assert set(re.findall(r"STACK:(\d+)", dump("-res-usage"))) == {"0"}

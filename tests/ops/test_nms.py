@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+import rsfast
+from rsfast.ops import kernels, nms
+from tests.ops.helpers import random_boxes
+
+
+@pytest.mark.parametrize("build", [*kernels.instruction_sets(), "reference"])
+@pytest.mark.parametrize("count", [0, 1, 700])
+@pytest.mark.parametrize("threshold", [0.0, 0.5, 0.7])
+def test_matches_torchvision(any_device, build, count, threshold):
+    oracle = pytest.importorskip("torchvision.ops")
+    boxes, scores, labels = random_boxes(count), torch.rand(count), torch.randint(3, (count,))
+    way = ("reference", "") if build == "reference" else ("fused", build)
+    with rsfast.use_backend(way[0]), kernels.use_instruction_set(way[1]):
+        found = nms(*(t.to(any_device) for t in (boxes, scores, labels)), threshold)
+    expected = oracle.batched_nms(boxes.double(), scores.double(), labels, threshold)
+    assert found.tolist() == expected.tolist()
+
+
+def test_ties_keep_the_earlier_box_and_far_coordinates_stay_apart():
+    boxes = torch.tensor([[0, 0, 4, 4], [0, 0, 4, 4], [0, 0, 4, 4], [3, 3, 7, 7]]) + 100_000.0
+    assert nms(boxes, torch.ones(4), torch.tensor([900, 900, 5, 900]), 0.5).tolist() == [0, 2, 3]

@@ -1,0 +1,157 @@
+"""A trained detector, through the Python API and the command line."""
+
+import csv
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import rsfast
+from rsfast.cli import main
+from rsfast.data import Sample, open_dataset
+from rsfast.evaluation import evaluate_samples
+
+pytestmark = pytest.mark.xdist_group("trained")
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Runs a command in a scratch folder. Returns its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("warnings.showwarning", None)  # so that it is restored
+
+    def command(*arguments):
+        monkeypatch.setattr(sys, "argv", ["rsfast", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return command
+
+
+@pytest.fixture
+def held_out(trained):
+    return open_dataset(trained.folder / "scenes").split("val")
+
+
+def test_the_model_learns_and_the_run_records_it(trained):
+    assert trained.metrics.map50 > 0.85
+    rows = list(csv.DictReader((trained.folder / "metrics.csv").read_text().splitlines()))
+    assert [int(row["epoch"]) for row in rows] == [epoch.epoch for epoch in trained.history]
+    assert max(float(row["map50_95"]) for row in rows) == pytest.approx(
+        trained.metrics.map50_95, abs=1e-5
+    )
+
+
+def test_boxes_are_in_the_sources_pixels(trained, held_out, tmp_path):
+    """The scenes three times as large, on a wider canvas that the model sees at their own scale."""
+    detector, samples = rsfast.load(trained.best), []
+    detector.imgsz = 120
+    for sample in held_out[:15]:
+        canvas = Image.new("RGB", (360, 288), (110, 120, 85))
+        canvas.paste(Image.open(sample.image).resize((288, 288)), (72, 0))
+        canvas.save(path := tmp_path / sample.image.name)
+        samples.append(Sample(path, sample.boxes * 3 + [72, 0, 72, 0], sample.labels))
+    assert evaluate_samples(detector, samples, detector.names).map50 > 0.7
+
+
+def test_paths_arrays_and_pil_images_give_the_same_detections(trained, held_out):
+    detector, path = rsfast.load(trained.best), held_out[0].image
+    first, *others = (
+        detector.predict(s) for s in (path, Image.open(path), np.asarray(Image.open(path)))
+    )
+    assert len(first) > 0
+    assert torch.equal(first.scores, first.scores.sort(descending=True).values)
+    assert all(other.rows() == first.rows() for other in others)
+    assert detector.predict(np.zeros((1, 500), np.uint8), conf=1).boxes.shape == (0, 4)
+
+
+def test_val_repeats_the_trainings_figure(run, trained):
+    arguments = ("val", trained.folder / "scenes", "--weights", trained.best, "--split", "val")
+    status, out, _ = run(*arguments, "--json")
+    assert status == 0
+    assert json.loads(out)["map50_95"] == pytest.approx(trained.metrics.map50_95, abs=1e-4)
+    assert f"{json.loads(out)['map50']:.3f}" in run(*arguments)[1]
+
+
+def test_predict_draws_the_boxes(run, trained, held_out, tmp_path):
+    status, out, _ = run(
+        "predict", held_out[0].image, "--weights", trained.best, "--out", "a/b.png", "--json"
+    )
+    x1, _, _, y2 = json.loads(out)[0]["detections"][0]["box"]
+    before, after = (np.asarray(Image.open(p)) for p in (held_out[0].image, tmp_path / "a/b.png"))
+    assert (status, before.shape) == (0, after.shape)
+    assert after[int(y2) - 2, int(x1)].max() == 255 != before[int(y2) - 2, int(x1)].max()
+
+
+def test_predict_goes_on_past_a_bad_file_and_never_replaces_its_input(
+    run, trained, held_out, tmp_path
+):
+    (folder := tmp_path / "in [x]").mkdir()
+    (folder / "a.jpg").write_text("not an image")
+    shutil.copy(held_out[0].image, folder / "b.JPG")
+    status, _, err = run("predict", folder, "--weights", trained.best)
+    assert (status, [p.name for p in (tmp_path / "runs/predict").iterdir()]) == (1, ["b.JPG"])
+    assert "a.jpg" in err
+    status, _, err = run("predict", folder, "--weights", trained.best, "--out", folder)
+    assert (status, (folder / "b.JPG").read_bytes()) == (1, held_out[0].image.read_bytes())
+    assert "would replace" in err
+
+
+def test_train_prints_json_alone_on_stdout(run, scenes):
+    status, out, err = run("train", scenes, "--epochs", 1, "--imgsz", 64, "--json")
+    assert (status, json.loads(out)["best"]) == (0, "runs/train/best.safetensors")
+    assert "epoch 1/1" in err
+
+
+def test_info_check_and_bench(run):
+    info = json.loads(run("info", "yolov8n", "--classes", 20, "--json")[1])
+    assert (info["parameters"], round(info["gflops"], 2)) == (3_014_732, 8.10)
+    assert "8.72 GFLOPs" in run("info", "rs-featfusenet")[1]
+    status, out, _ = run("check")
+    assert (status, out.count(" ok")) == (0, 12)
+    bench = json.loads(
+        run("bench", "rs-featfusenet", "--imgsz", 64, "--batch", 2, "--seconds", 0, "--json")[1]
+    )
+    assert [r["training"] for r in bench["results"]] == [False, True]
+    assert 0 < bench["results"][1]["fused_saved_mb"] < bench["results"][1]["eager_saved_mb"]
+
+
+def test_check_fails_when_a_kernel_is_wrong(run, monkeypatch):
+    from rsfast.ops.ema import _fused
+
+    monkeypatch.setattr(sys.modules["rsfast.ops.ema"], "_fused", lambda *a: _fused(*a) * 1.001)
+    status, out, _ = run("check", "--json")
+    assert (status, json.loads(out)["passed"]) == (1, False)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("train", "nowhere"),
+        ("val", ".", "--weights", "none"),
+        ("info", "yolo9"),
+        ("bench", "--precision", "int4"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, arguments):
+    status, out, err = run(*arguments)
+    assert (status, out, err.count("\n"), err[:6]) == (1, "", 1, "Error:")
+
+
+def test_python_dash_m_is_the_same_command():
+    assert "predict" in subprocess.check_output(
+        [sys.executable, "-m", "rsfast", "--help"], text=True
+    )
+
+
+def test_a_model_of_other_classes_is_refused(trained):
+    detector = rsfast.load(trained.best)
+    detector.names = tuple("abcdefghij")
+    with pytest.raises(ValueError, match="none of the data's"):
+        rsfast.evaluate(detector, trained.folder / "scenes")
