@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytest.register_assert_rewrite("tests.ops.helpers")
+
 # Triton reads this as it is imported. Without a GPU, its interpreter runs the real kernels.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

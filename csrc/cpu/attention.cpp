@@ -46,7 +46,8 @@ struct Head {
   Matrix block_of(const Tensor& t) const { return head_of(t, index).row_range(first, count); }
 
   void score(Index key, Index key_count) const {
-    gemm(keys.rows.from(key).scalars(), queries_t.rows, scores.rows, key_count, count, key_width, false);
+    gemm(keys.rows.from(key).scalars(), queries_t.rows, scores.rows, key_count, count, key_width,
+         false);
   }
 
   // row_stats is (B, heads, 2, N): each query's largest score, then 1 / its sum of exponentials.
@@ -83,8 +84,8 @@ void attend_block(const Head& head, const Scratch& output_t, Out y, Out row_stat
         store(output_t.rows[e] + i, load(output_t.rows[e] + i) * decay);
       }
     }
-    gemm(head.values.rows.from(key).transposed(), head.scores.rows, output_t.rows, head.value_width, head.count,
-         key_count, key > 0);
+    gemm(head.values.rows.from(key).transposed(), head.scores.rows, output_t.rows, head.value_width,
+         head.count, key_count, key > 0);
   }
   float* peaks = head.peaks(row_stats);
   for (Index i = 0, v = 0; i < head.count; i += kLanes, ++v) {
@@ -110,24 +111,28 @@ class BlockGradient {
         d_scores_(kKeys, kQueries) {}
 
   // Writes the selected queries' gradient. Sets d_keys and d_values, or adds to them.
-  void run(In dy, In y, In row_stats, float scale, const Tensor& dq, Rows d_keys, Rows d_values,
-           bool accumulate) const {
+  void run(In dy, In y, In remainder, In row_stats, float scale, const Tensor& dq, Rows d_keys,
+           Rows d_values, bool accumulate) const {
     queries_.read(h_.block_of(h_.qkv[0]));
     d_output_.read(h_.block_of(dy));
     d_output_t_.read(h_.block_of(dy).transposed());
-    output_t_.read(h_.block_of(y).transposed());
     Vec expected[kQueries / kLanes] = {};  // each query's mean d_weight, which equals dy . y
-    for (Index e = 0; e < h_.value_width; ++e) {
-      for (Index i = 0; i < h_.count; i += kLanes) {
-        expected[i / kLanes] += load(d_output_t_.rows[e] + i) * load(output_t_.rows[e] + i);
+    const auto add_product = [&](const Tensor& part) {
+      output_t_.read(h_.block_of(part).transposed());
+      for (Index e = 0; e < h_.value_width; ++e) {
+        for (Index i = 0; i < h_.count; i += kLanes) {
+          expected[i / kLanes] += load(d_output_t_.rows[e] + i) * load(output_t_.rows[e] + i);
+        }
       }
-    }
+    };
+    if (remainder.data) add_product(remainder);
+    add_product(y);
     const float* peaks = h_.peaks(row_stats);
     for (Index key = 0; key < h_.tokens; key += kKeys) {
       const Index keys = lesser(kKeys, h_.tokens - key);
       h_.score(key, keys);
-      gemm(h_.values.rows.from(key).scalars(), d_output_t_.rows, d_scores_.rows, keys, h_.count, h_.value_width,
-           false);
+      gemm(h_.values.rows.from(key).scalars(), d_output_t_.rows, d_scores_.rows, keys, h_.count,
+           h_.value_width, false);
       for (Index i = 0; i < h_.count; i += kLanes) {
         const Vec peak = load(peaks + i, h_.count - i), mean = expected[i / kLanes];
         const Vec inverse = load(peaks + h_.tokens + i, h_.count - i);
@@ -138,12 +143,12 @@ class BlockGradient {
           store(d_score + j, weight * ((load(d_score + j) - mean) * scale));
         }
       }
-      gemm(h_.scores.rows.scalars(), d_output_.rows, d_values.from(key), keys,
-           h_.value_width, h_.count, accumulate);
-      gemm(d_scores_.rows.scalars(), queries_.rows, d_keys.from(key), keys, h_.key_width,
+      gemm(h_.scores.rows.scalars(), d_output_.rows, d_values.from(key), keys, h_.value_width,
            h_.count, accumulate);
-      gemm(h_.keys.rows.from(key).transposed(), d_scores_.rows, d_queries_t_.rows, h_.key_width, h_.count, keys,
-           key > 0);
+      gemm(d_scores_.rows.scalars(), queries_.rows, d_keys.from(key), keys, h_.key_width, h_.count,
+           accumulate);
+      gemm(h_.keys.rows.from(key).transposed(), d_scores_.rows, d_queries_t_.rows, h_.key_width,
+           h_.count, keys, key > 0);
     }
     d_queries_t_.write(h_.block_of(dq).transposed());
   }
@@ -165,22 +170,27 @@ struct Schedule {
 
 }  // namespace
 
-void attention_forward(const Three<Tensor>& qkv, float scale, Out y, Out row_stats, int threads) {
+void attention_forward(const Three<Tensor>& qkv, float scale, Out y, Out remainder, Out row_stats,
+                       int threads) {
   const Schedule s(qkv);
   const Index tasks = s.heads * s.blocks;
   parallel_ranges(worker_count(threads, tasks, s.work), tasks, [&](int, Index first, Index last) {
     Head head(qkv);
-    const Scratch output_t(head.value_width, kQueries);
+    const Scratch output_t(head.value_width, kQueries), rounded_t(head.value_width, kQueries);
     for (Index task = first; task < last; ++task) {
       head.select(task / s.blocks);
       head.select_queries(task % s.blocks * kQueries, scale);
       attend_block(head, output_t, y, row_stats);
+      if (!remainder.data) continue;
+      rounded_t.read(head.block_of(y).transposed());
+      add_scaled(output_t.rows.data, -1.f, rounded_t.rows.data, head.value_width * kQueries);
+      output_t.write(head.block_of(remainder).transposed());
     }
   });
 }
 
-void attention_backward(In dy, const Three<Tensor>& qkv, In y, In row_stats, float scale,
-                        const Three<Tensor>& d_qkv, int threads) {
+void attention_backward(In dy, const Three<Tensor>& qkv, In y, In remainder, In row_stats,
+                        float scale, const Three<Tensor>& d_qkv, int threads) {
   const Schedule s(qkv);
   // With fewer heads than threads, each head's queries are split into parts. Each part then keeps
   // its own gradient of the keys and values, and those are summed in order afterwards.
@@ -206,7 +216,8 @@ void attention_backward(In dy, const Three<Tensor>& qkv, In y, In row_stats, flo
       head.select(task / parts);
       for (Index block = start; block < stop; ++block) {
         head.select_queries(block * kQueries, scale);
-        gradient.run(dy, y, row_stats, scale, d_qkv.item[0], d_keys(i), d_values(i), block > start);
+        gradient.run(dy, y, remainder, row_stats, scale, d_qkv.item[0], d_keys(i), d_values(i),
+                     block > start);
       }
       if (parts == 1) write_head(task, i);
     }

@@ -13,7 +13,8 @@ struct Schedule {
 
   Schedule(const Tensor& x, const EmaShape& s, int threads)
       : groups(x.size[1] / s.channels),
-        bundle_size(x.stride[1] == 1 ? lesser(groups, greater(1, bundle_channels(s) / s.channels)) : 1),
+        bundle_size(x.stride[1] == 1 ? lesser(groups, greater(1, bundle_channels(s) / s.channels))
+                                     : 1),
         bundles(divide_up(groups, bundle_size)),
         tasks(x.size[0] * bundles),
         workers(worker_count(threads, tasks, 30 * x.size[0] * x.size[1] * s.plane)) {}

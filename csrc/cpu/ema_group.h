@@ -116,7 +116,8 @@ class Bundle {
       const Index size = map.dtype == DType::kFloat32 ? 4 : 2;
       for (Index h = 0; h < s_.height; ++h) {
         // A few channels of each pixel are too sparse for the hardware's prefetchers.
-        const char* ahead = map.as<char>() + (start + lesser(h + 2, s_.height - 1) * stride[2]) * size;
+        const char* ahead =
+            map.as<char>() + (start + lesser(h + 2, s_.height - 1) * stride[2]) * size;
         for (Index w = 0; w < s_.width; ++w, ahead += stride[3] * size) {
           for (Index i = 0; i < channels * size; i += 64) __builtin_prefetch(ahead + i, 0, 2);
         }

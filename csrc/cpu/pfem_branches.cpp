@@ -84,7 +84,9 @@ RSFAST_INLINE void transform(Square from, Square to, Index channels) {
 class Points {
  public:
   Points(Index rows, Index channels)
-      : pitch_(pitch_for(channels)), spacing_(odd_lines(rows * pitch_)), data_(kPoints * spacing_) {}
+      : pitch_(pitch_for(channels)),
+        spacing_(odd_lines(rows * pitch_)),
+        data_(kPoints * spacing_) {}
   Rows operator[](int point) const { return {data_ + point * spacing_, pitch_}; }
   Square of_row(Index row) const { return {data_ + row * pitch_, 4 * spacing_, spacing_}; }
 
@@ -190,8 +192,13 @@ class Patch {
 // taps in reverse.
 Matrix taps_of(const Tensor& weight, Index source, bool backward) {
   const Index* stride = weight.stride;
-  return {weight.data,    weight.dtype, source * stride[!backward], weight.size[2] * weight.size[3],
-          weight.size[0], stride[3],    stride[backward]};
+  return {weight.data,
+          weight.dtype,
+          source * stride[!backward],
+          weight.size[2] * weight.size[3],
+          weight.size[0],
+          stride[3],
+          stride[backward]};
 }
 
 Square as_square(const Scratch& taps, bool backward) {

@@ -10,8 +10,9 @@
 
 namespace rsfast::RSFAST_ISA {
 
-// Each thread keeps the start of its scratch between calls: malloc would hand it back to the system,
-// and faulting it in again can take longer than the kernel. Pages that no kernel touched cost nothing.
+// Each thread keeps the start of its scratch between calls: malloc would hand it back to the
+// system, and faulting it in again can take longer than the kernel. Pages that no kernel touched
+// cost nothing.
 struct Arena {
 #ifdef __SANITIZE_ADDRESS__
   static constexpr size_t kBytes = 0;  // every buffer on the heap, where its bounds are checked

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -34,14 +34,8 @@ def randomise(module: nn.Module) -> nn.Module:
     return module
 
 
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    previous, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        convolutions.fp32_precision = previous
+def without_tf32() -> AbstractContextManager[None]:
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 
 
 def results(module: nn.Module, inputs: Sequence[Tensor], backend: str) -> dict[str, Tensor]:

@@ -38,6 +38,11 @@ def plan(
     ]
 
 
+def _as_tensor(output: Any) -> Tensor:
+    """A detector returns its losses by name."""
+    return torch.stack(list(output.values())).sum() if isinstance(output, dict) else output
+
+
 class Contender:
     """One way to run a case: "fused", "eager" or "compiled", in one memory format."""
 
@@ -51,7 +56,7 @@ class Contender:
         self.autocast = case.plain is None and setting.dtype != torch.float32
         dtype = torch.float32 if self.autocast else setting.dtype
         self.module = module.to(setting.device, dtype).train(setting.training)
-        self.module.to(memory_format=FORMATS[layout])  # type: ignore[call-overload]
+        self.module.to(memory_format=FORMATS[layout])
         self.inputs = [
             laid_out(t.detach().to(setting.device, dtype), layout).requires_grad_(t.requires_grad)
             for t in inputs
@@ -73,7 +78,7 @@ class Contender:
     def step(self) -> None:
         y = self.forward()
         if self.setting.training:
-            y = sum(y.values()) if isinstance(y, dict) else y
+            y = _as_tensor(y)
             if self.upstream is None:
                 self.upstream = torch.randn_like(y)  # dense, and laid out as the output is
             torch.autograd.grad(y, self.leaves, self.upstream)
@@ -123,7 +128,7 @@ def count_gflops(case: Case, training: bool) -> float:
     with use_backend("reference"), FlopCounterMode(display=False) as counter:
         y = module(*inputs)
         if training:
-            (sum(y.values()) if isinstance(y, dict) else y.sum()).backward()
+            _as_tensor(y).sum().backward()
     return counter.get_total_flops() / 1e9
 
 

@@ -38,7 +38,11 @@ def assign(predictions: Predictions, images: Tensor, labels: Tensor, boxes: Tens
     score = predictions.class_logits.flatten(0, 1)[cell, labels[box]].to(overlap.dtype).sigmoid()
     metric = score**SCORE_POWER * overlap**OVERLAP_POWER
 
-    taken = _rank_within(box, metric) < ANCHORS_PER_BOX
+    # Anchors outside a box have a metric of 0 too, so a candidate with that metric ties with them
+    # all: it ranks behind every lower anchor, and behind the higher ones that do score.
+    scoring = (metric != 0).cumsum(0)
+    scoring_later = scoring[torch.searchsorted(box, box, right=True) - 1] - scoring
+    taken = _rank_within(box, metric).where(metric != 0, anchor + scoring_later) < ANCHORS_PER_BOX
     # An anchor taken twice goes to the box that it overlaps most, even one that passed it over.
     contested = torch.bincount(slot[taken], minlength=len(cells))[slot] > 1
     kept = taken & ~contested

@@ -106,7 +106,7 @@ def differentiable(
     function: Any = type(f"rsfast_{operator.name}", (torch.autograd.Function,), methods)
     _library.impl(operator.name, function.apply, "Autograd")
     # Function.apply wraps this for torch.func transforms, which never reach a kernel.
-    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    apply = super(torch.autograd.Function, function).apply
 
     def call(*arguments: Any) -> Any:
         if torch.compiler.is_compiling():

@@ -1,8 +1,10 @@
-"""What the Triton kernels share. Offsets are 64-bit and grids one-dimensional throughout."""
+"""What the Triton kernels share. Grids are one-dimensional, since the other axes end at 65,535."""
 
 import triton
 import triton.language as tl
 
+# Without a stated limit, ptxas spills a few registers to fit one more block on a multiprocessor.
+ALL_REGISTERS = 255
 LOG2_E = tl.constexpr(1.4426950408889634)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -47,4 +49,5 @@ def store_float(pointer, value, mask):
 
 @triton.jit
 def span(start, SIZE: tl.constexpr):
+    """64-bit indices, so that offsets made from them cannot overflow."""
     return start + tl.arange(0, SIZE).to(tl.int64)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +17,11 @@ class Trainer:
         self.model, self.steps, self.dtype, self.taken = model.train(), steps, dtype, 0
         self.average = copy.deepcopy(model).eval().requires_grad_(False)
         self.parameters = list(model.parameters())
-        decayed = {"params": [p for p in self.parameters if p.dim() > 1]}
-        others = {"params": [p for p in self.parameters if p.dim() <= 1], "weight_decay": 0.0}
-        self.optimiser = torch.optim.AdamW(
-            [decayed, others], LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
-        )
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in self.parameters if p.dim() > 1], "weight_decay": WEIGHT_DECAY},
+            {"params": [p for p in self.parameters if p.dim() <= 1], "weight_decay": 0.0},
+        ]
+        self.optimiser = torch.optim.AdamW(groups, LEARNING_RATE, fused=True)
         self.averaged, self.live = (
             [t for t in m.state_dict().values() if t.is_floating_point()]
             for m in (self.average, model)

@@ -1,5 +1,7 @@
 """With the same weights, yolov8n gives Ultralytics' outputs, loss and gradients."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ import rsfast
 from rsfast.diagnostics.accuracy import relative_error
 from tests.models.helpers import random_targets
 
-CLASSES, BATCH, HEIGHT, WIDTH = 5, 3, 128, 160
+CLASSES, BATCH, HEIGHT, WIDTH = 5, 3, 192, 224
 
 
 @pytest.fixture(scope="module")
@@ -16,12 +18,12 @@ def ultralytics(tmp_path_factory):
         patch.setenv("YOLO_OFFLINE", "1")
         patch.setenv("YOLO_AUTOINSTALL", "0")
         patch.setenv("YOLO_CONFIG_DIR", str(tmp_path_factory.mktemp("ultralytics")))
-        yield pytest.importorskip("ultralytics", exc_type=ImportError)
+        yield pytest.importorskip("ultralytics.nn.tasks", exc_type=ImportError)
 
 
 def their_model(ultralytics, classes=CLASSES):
-    model = ultralytics.nn.tasks.DetectionModel("yolov8n.yaml", nc=classes, verbose=False)
-    model.args = ultralytics.cfg.get_cfg()
+    model = ultralytics.DetectionModel("yolov8n.yaml", nc=classes, verbose=False)
+    model.args = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5)
     return model
 
 
@@ -46,9 +48,11 @@ def pair(ultralytics):
 
 def test_outputs(pair):
     images = torch.rand(BATCH, 3, HEIGHT, WIDTH)
-    for model in pair:  # running statistics that fit, or the images would hardly matter
-        for _ in range(60):
-            model.train()(images[:, :, :64, :64])
+    for model in pair:  # running statistics of these images, or they would hardly matter
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = 1.0
+        model.train()(images)
     theirs, ours = (model.eval()(images) for model in pair)
     assert ours[:, :4].std(0).mean() > 0.01
     torch.testing.assert_close(ours[:, :4], theirs[0][:, :4], rtol=1e-4, atol=1e-2)

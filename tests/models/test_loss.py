@@ -44,6 +44,13 @@ def test_ties_go_to_the_lower_anchor():
     assert assign(predictions, zero, zero, box).cell.tolist() == list(range(10))
 
 
+def test_a_box_that_nothing_overlaps_takes_no_anchor_from_others():
+    predictions = flat_predictions()
+    predictions.class_logits.fill_(-float("inf"))
+    zero, box = torch.zeros(1, dtype=torch.long), torch.tensor([[40.0, 40, 70, 70]])
+    assert assign(predictions, zero, zero, box).cell.tolist() == []
+
+
 def test_a_batch_without_boxes_trains_the_background(model):
     losses = model(torch.rand(2, 3, 64, 64), torch.zeros(0, 6))
     sum(losses.values()).backward()

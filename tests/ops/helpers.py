@@ -1,6 +1,8 @@
 import pytest
 import torch
+from torch import nn
 
+from rsfast import ops
 from rsfast.diagnostics.accuracy import errors, randomise
 from rsfast.diagnostics.cases import FORMATS, laid_out
 from rsfast.nn import EMA, ESHA, MHSA, PFEM, FocalCIoULoss
@@ -19,6 +21,15 @@ BLOCKS = {
 MODULES = {**BLOCKS, "ESHA": lambda: ESHA(CHANNELS, 2, factor=2), "loss": FocalCIoULoss}
 every_block = pytest.mark.parametrize("name", BLOCKS)
 every_module = pytest.mark.parametrize("name", MODULES)
+
+
+class Attention(nn.Module):
+    def __init__(self, heads, **options):
+        super().__init__()
+        self.heads, self.options = heads, options
+
+    def forward(self, qkv):
+        return ops.attention(qkv, self.heads, **self.options)
 
 
 def build(name, device, dtype=torch.float32):

@@ -1,21 +1,11 @@
 import pytest
 import torch
-from torch import nn
 
 import rsfast
 from rsfast import ops
 from rsfast.diagnostics.accuracy import randomise
 from rsfast.nn import MHSA
-from tests.ops.helpers import assert_accurate, every_dtype, every_layout, random_map
-
-
-class Attention(nn.Module):
-    def __init__(self, heads, **options):
-        super().__init__()
-        self.heads, self.options = heads, options
-
-    def forward(self, qkv):
-        return ops.attention(qkv, self.heads, **self.options)
+from tests.ops.helpers import Attention, assert_accurate, every_dtype, every_layout, random_map
 
 
 @every_dtype
@@ -42,6 +32,13 @@ def test_values_of_another_width(device, dtype, heads, keys, values):
 def test_model_shape(native_device, dtype, layout):
     module = randomise(MHSA(256)).to(native_device, dtype)
     assert_accurate(module, random_map((1, 256, 20, 20), native_device, dtype, layout))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_gradients_when_the_values_share_an_offset(device, dtype):
+    qkv = torch.randn(1, 90, 48)
+    qkv[..., 16:] += 3
+    assert_accurate(Attention(1), qkv.to(device, dtype))
 
 
 def test_peaked_scores(device):

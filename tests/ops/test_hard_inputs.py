@@ -13,6 +13,7 @@ from rsfast.diagnostics.cases import FORMATS
 from rsfast.nn import EMA, MHSA, PFEM
 from tests.ops.helpers import (
     CHANNELS,
+    Attention,
     assert_accurate,
     assert_same_results,
     build,
@@ -111,6 +112,7 @@ def test_frozen_parameters(device, name, frozen):
     assert_accurate(module, random_map(SHAPE, device))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, inside the interpreter
 @every_block
 @every_layout
 def test_activations_far_from_zero(device, name, layout):
@@ -193,11 +195,11 @@ def test_offsets_past_two_to_the_31(device, name):
         storage = torch.empty(2**31 + 1000, dtype=torch.float16, device=device)
     except RuntimeError:
         pytest.skip("needs 4 GB of address space")
-    x = storage.as_strided((2, CHANNELS, 5, 7), (2**31 + 8, 1, 7 * CHANNELS, CHANNELS)).normal_()
-    module = build(name, device, torch.float16)
-    assert_same_results(
-        results(module, [x], "fused"), results(module, [x.clone()], "fused"), rtol=0, atol=0
-    )
+    shape, strides = (2, CHANNELS, 5, 7), (2**31 + 16, 1, 7 * CHANNELS, CHANNELS)
+    x, module = storage.as_strided(shape, strides).normal_(), build(name, device, torch.float16)
+    if name == "MHSA":  # whose kernel would see only a Linear's output
+        x, module = x.flatten(2).transpose(1, 2), Attention(2)
+    assert_same_results(*(results(module, [t], "fused") for t in (x, x.clone())), rtol=0, atol=0)
 
 
 @pytest.mark.slow

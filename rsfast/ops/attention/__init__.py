@@ -41,6 +41,8 @@ def attention(
             f"with {heads} heads each."
         )
     scale = (keys // heads) ** -0.5 if scale is None else scale
+    if not scale > 0:
+        raise ValueError(f"The scale must be positive, not {scale}.")
     if (low_precision := autocast_dtype(qkv)) is not None:
         qkv = qkv.to(low_precision)
     if not use_kernel(qkv, "triton"):
@@ -48,7 +50,10 @@ def attention(
     if _sdpa_is_better(qkv, keys // heads, values // heads):
         q, k, v = reference.unpack(qkv.contiguous(), heads, values)
         return reference.merge_heads(F.scaled_dot_product_attention(q, k, v, scale=scale))
-    return _fused(qkv, heads, values, scale)[0]
+    keep_remainder = (
+        qkv.dtype is not torch.float32 and qkv.requires_grad and torch.is_grad_enabled()
+    )
+    return _fused(qkv, heads, values, scale, keep_remainder)[0]
 
 
 def self_attention(x: Tensor, heads: int, qkv: nn.Linear, proj: nn.Linear) -> Tensor:
@@ -99,10 +104,15 @@ def _empty_tokens(like: Tensor, channels: int) -> Tensor:
     return like.new_empty_strided((batch, tokens, channels), (tokens * channels, 1, tokens))
 
 
-def _allocate(qkv: Tensor, heads: int, value_channels: int, scale: float) -> Tensors:
-    # For each query: its largest score in units of log 2, and 1 / its sum of exponentials.
+def _allocate(qkv: Tensor, heads: int, values: int, scale: float, keep_remainder: bool) -> Tensors:
+    """y, what rounding to 16 bits took from it, and each query's top score and 1 / total weight.
+
+    The backward pass subtracts dy . y from nearly equal numbers. With a rounded y alone, gradients
+    can be three times less accurate than eager PyTorch's.
+    """
+    remainder = _empty_tokens(qkv, values) if keep_remainder else qkv.new_empty(0)
     row_stats = qkv.new_empty(qkv.shape[0], heads, 2, qkv.shape[1], dtype=torch.float32)
-    return _empty_tokens(qkv, value_channels), row_stats
+    return _empty_tokens(qkv, values), remainder, row_stats
 
 
 def _allocate_gradient(dy: Tensor, qkv: Tensor, *_: Any) -> Tensors:
@@ -110,18 +120,24 @@ def _allocate_gradient(dy: Tensor, qkv: Tensor, *_: Any) -> Tensors:
 
 
 def _gradients(needed: Sequence[bool], dy: Tensor, *rest: Any) -> list[Tensor]:
-    qkv, y, row_stats, _heads, _value_channels, scale = rest
-    return [_backward(dy, qkv, y, row_stats, scale)]
+    qkv, y, remainder, row_stats, _heads, _values, scale, has_remainder = rest
+    return [_backward(dy, qkv, y, remainder if has_remainder else None, row_stats, scale)]
+
+
+def _unfused(qkv: Tensor, heads: int, values: int, scale: float, keep_remainder: bool) -> Tensor:
+    return reference.attention(qkv, heads, values, scale)
 
 
 _forward = Operator(
     __name__,
-    "attention(Tensor qkv, int heads, SymInt value_channels, float scale) -> (Tensor, Tensor)",
+    "attention(Tensor qkv, int heads, SymInt value_channels, float scale, bool keep_remainder)"
+    " -> (Tensor, Tensor, Tensor)",
     _allocate,
 )
 _backward = Operator(
     __name__,
-    "attention_backward(Tensor dy, Tensor qkv, Tensor y, Tensor row_stats, float scale) -> Tensor",
+    "attention_backward(Tensor dy, Tensor qkv, Tensor y, Tensor? remainder, Tensor row_stats,"
+    " float scale) -> Tensor",
     _allocate_gradient,
 )
-_fused = differentiable(_forward, _gradients, reference.attention, saves_results=True)
+_fused = differentiable(_forward, _gradients, _unfused, saves_results=True)

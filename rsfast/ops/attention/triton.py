@@ -7,19 +7,26 @@ import torch
 from torch import Tensor
 
 from rsfast.ops.attention.triton_kernels import backward_kernel, forward_kernel
-from rsfast.ops.triton_common import ceil_div, power_of_two
+from rsfast.ops.triton_common import ALL_REGISTERS, ceil_div, power_of_two
 
 WIDEST_CHUNK = 128  # of V; more would overflow shared memory
 
 
 def attention(
-    qkv: Tensor, heads: int, value_channels: int, scale: float, y: Tensor, row_stats: Tensor
+    qkv: Tensor, heads: int, values: int, scale: float, keep_remainder: bool, *outputs: Tensor
 ) -> None:
-    _launch(forward_kernel, (), qkv, y, row_stats, scale)
+    y, remainder, row_stats = outputs
+    _launch(forward_kernel, (), qkv, y, remainder if keep_remainder else None, row_stats, scale)
 
 
 def attention_backward(
-    dy: Tensor, qkv: Tensor, y: Tensor, row_stats: Tensor, scale: float, d_qkv: Tensor
+    dy: Tensor,
+    qkv: Tensor,
+    y: Tensor,
+    remainder: Tensor | None,
+    row_stats: Tensor,
+    scale: float,
+    d_qkv: Tensor,
 ) -> None:
     batch, tokens, channels = qkv.shape
     chunks = ceil_div(y.shape[2] // row_stats.shape[1], WIDEST_CHUNK)
@@ -27,7 +34,7 @@ def attention_backward(
     if chunks > 1:
         d_qk = qkv.new_empty(batch * chunks, tokens, qk_channels, dtype=torch.float32)
     own = (dy, dy.stride(), d_qkv, d_qkv.stride(), d_qk, d_qk.stride())
-    _launch(backward_kernel, own, qkv, y, row_stats.contiguous(), scale)
+    _launch(backward_kernel, own, qkv, y, remainder, row_stats.contiguous(), scale)
     if chunks > 1:
         d_qkv[:, :, :qk_channels] = d_qk.unflatten(0, (batch, chunks)).sum(1)
 
@@ -37,6 +44,7 @@ def _launch(
     own_arguments: Sequence[Any],
     qkv: Tensor,
     y: Tensor,
+    remainder: Tensor | None,
     row_stats: Tensor,
     scale: float,
 ) -> None:
@@ -51,20 +59,23 @@ def _launch(
     block, step, warps, stages = _tiles(
         key_tile + value_tile, full_precision, kernel is backward_kernel
     )
+    rest = y if remainder is None else remainder
     kernel[(batch * heads * chunks * ceil_div(tokens, block),)](
         *own_arguments,
-        *(qkv, qkv.stride(), y, y.stride(), row_stats, tokens, scale),
+        *(qkv, qkv.stride(), y, y.stride(), rest, rest.stride(), row_stats, tokens, scale),
         *(heads, keys, values, chunks, key_tile, value_tile, block, step),
         "tf32" if tf32 else "ieee",
+        remainder is not None,
         num_warps=warps,
         num_stages=stages,
+        maxnreg=ALL_REGISTERS,
     )
 
 
 def _tiles(width: int, full_precision: bool, backward: bool) -> tuple[int, int, int, int]:
     """Block, step, warps and stages that fit sm_86's registers and 99 KB of shared memory."""
     if full_precision:
-        return (32, 16, 8, 1) if width <= 128 else (16, 16, 8, 1)
+        return (32, 16, 8, 1) if width <= 128 and not backward else (16, 16, 8, 1)
     if width <= 128:
         return (64, 32, 4, 2) if backward else (64, 64, 4, 2)
     return (32, 32, 8, 1) if backward else (64, 32, 8, 1)

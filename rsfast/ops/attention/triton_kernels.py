@@ -54,6 +54,12 @@ def product(a, b, total, PRECISION: tl.constexpr):
 
 
 @triton.jit
+def softened(gap, scale):
+    """exp(scale gap). Scaling after the subtraction spares large scores a rounding."""
+    return tl.exp2(gap * (scale * LOG2_E))
+
+
+@triton.jit
 def value_width_of(chunk, VALUES: tl.constexpr, V: tl.constexpr):
     """A constant where it can be, so that loads vectorise."""
     return V if VALUES % V == 0 else VALUES - chunk * V
@@ -65,6 +71,8 @@ def forward_kernel(
     strides,
     y,
     y_strides,
+    remainder,
+    remainder_strides,
     row_stats,
     tokens,
     scale,
@@ -77,6 +85,7 @@ def forward_kernel(
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
+    REMAINDER: tl.constexpr,
 ):
     image, head, chunk, first = locate_program(tokens, heads, CHUNKS, BLOCK)
     channel, width = head * VALUES + chunk * V, value_width_of(chunk, VALUES, V)
@@ -90,18 +99,20 @@ def forward_kernel(
     for start in range(0, tokens, STEP):
         others = span(start, STEP)
         k = load_tile(keys, others, tokens, KEYS, K)
-        scores = product(q, tl.trans(k), None, PRECISION) * (scale * LOG2_E)
+        scores = product(q, tl.trans(k), None, PRECISION)
         scores = tl.where((others < tokens)[None, :], scores, -float("inf"))
         highest = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - highest[:, None]), tl.exp2(peak - highest)
+        weights, decay = softened(scores - highest[:, None], scale), softened(peak - highest, scale)
         peak, total = highest, total * decay + tl.sum(weights, 1)
         v = load_tile(values, others, tokens, width, V)
         output = product(weights, v, output * decay[:, None], PRECISION)
 
     inverse = 1 / total
-    store_tile(
-        part_of(y, y_strides, image, channel), rows, tokens, width, output * inverse[:, None]
-    )
+    output *= inverse[:, None]
+    store_tile(part_of(y, y_strides, image, channel), rows, tokens, width, output)
+    if REMAINDER:
+        lost = output - rounded(output, y.dtype.element_ty).to(tl.float32)
+        store_tile(part_of(remainder, remainder_strides, image, channel), rows, tokens, width, lost)
     stats = row_stats + (image * heads + head) * 2 * tokens + rows
     tl.store(stats, peak, mask=(rows < tokens) & (chunk == 0))
     tl.store(stats + tokens, inverse, mask=(rows < tokens) & (chunk == 0))
@@ -109,16 +120,26 @@ def forward_kernel(
 
 @triton.jit
 def query_side(
-    parts, stats, rows, tokens, width, KEYS: tl.constexpr, K: tl.constexpr, V: tl.constexpr
+    parts,
+    stats,
+    rows,
+    tokens,
+    width,
+    KEYS: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    REMAINDER: tl.constexpr,
 ):
     """For some queries: q, dy, the row statistics, and the mean d_weight, which equals dy . y."""
     q, dy = load_tile(parts[0], rows, tokens, KEYS, K), load_tile(parts[1], rows, tokens, width, V)
-    y = load_tile(parts[2], rows, tokens, width, V)
+    y = load_tile(parts[2], rows, tokens, width, V).to(tl.float32)
+    if REMAINDER:
+        y += load_tile(parts[3], rows, tokens, width, V).to(tl.float32)
     peak, inverse = (
         load_float(stats + rows, rows < tokens),
         load_float(stats + tokens + rows, rows < tokens),
     )
-    return q, dy, peak, inverse, tl.sum(dy.to(tl.float32) * y.to(tl.float32), 1)
+    return q, dy, peak, inverse, tl.sum(dy.to(tl.float32) * y, 1)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -133,6 +154,8 @@ def backward_kernel(
     strides,
     y,
     y_strides,
+    remainder,
+    remainder_strides,
     row_stats,
     tokens,
     scale,
@@ -145,6 +168,7 @@ def backward_kernel(
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
+    REMAINDER: tl.constexpr,
 ):
     """The block's gradient as keys, then as queries, so that no program adds to another's.
 
@@ -158,6 +182,7 @@ def backward_kernel(
         part_of(qkv, strides, image, q_at),
         part_of(dy, dy_strides, image, channel),
         part_of(y, y_strides, image, channel),
+        part_of(remainder, remainder_strides, image, channel),
     )
     stats = row_stats + (image * heads + head) * 2 * tokens
     rows, term = span(first, BLOCK), image * CHUNKS + chunk
@@ -166,10 +191,10 @@ def backward_kernel(
     dk, dv = tl.zeros((BLOCK, K), tl.float32), tl.zeros((BLOCK, V), tl.float32)
     for start in range(0, tokens, STEP):
         q, d, peak, inverse, mean = query_side(
-            queries, stats, span(start, STEP), tokens, width, KEYS, K, V
+            queries, stats, span(start, STEP), tokens, width, KEYS, K, V, REMAINDER
         )
-        scores = product(own_k, tl.trans(q), None, PRECISION) * (scale * LOG2_E)  # keys x queries
-        weights = tl.exp2(scores - peak[None, :]) * inverse[None, :]
+        scores = product(own_k, tl.trans(q), None, PRECISION)  # keys x queries
+        weights = softened(scores - peak[None, :], scale) * inverse[None, :]
         dv = product(weights, d, dv, PRECISION)
         d_scores = weights * (product(own_v, tl.trans(d), None, PRECISION) - mean[None, :])
         dk = product(d_scores, q, dk, PRECISION)
@@ -177,14 +202,16 @@ def backward_kernel(
     store_tile(part_of(d_qk, d_qk_strides, term, k_at), rows, tokens, KEYS, dk * scale)
 
     own_q, own_d, peaks, inverses, means = query_side(
-        queries, stats, rows, tokens, width, KEYS, K, V
+        queries, stats, rows, tokens, width, KEYS, K, V, REMAINDER
     )
     dq = tl.zeros((BLOCK, K), tl.float32)
     for start in range(0, tokens, STEP):
         others = span(start, STEP)
         k, v = load_tile(keys, others, tokens, KEYS, K), load_tile(values, others, tokens, width, V)
-        logits = product(own_q, tl.trans(k), None, PRECISION) * (scale * LOG2_E) - peaks[:, None]
-        shares = tl.where((others < tokens)[None, :], tl.exp2(logits), 0.0) * inverses[:, None]
+        logits = product(own_q, tl.trans(k), None, PRECISION) - peaks[:, None]
+        shares = (
+            tl.where((others < tokens)[None, :], softened(logits, scale), 0.0) * inverses[:, None]
+        )
         d_logits = shares * (product(own_d, tl.trans(v), None, PRECISION) - means[:, None])
         dq = product(d_logits, k, dq, PRECISION)
     store_tile(part_of(d_qk, d_qk_strides, term, q_at), rows, tokens, KEYS, dq * scale)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from rsfast.ops.ema.triton_backward import backward_kernel
 from rsfast.ops.ema.triton_forward import forward_kernel
-from rsfast.ops.triton_common import ceil_div, power_of_two
+from rsfast.ops.triton_common import ALL_REGISTERS, ceil_div, power_of_two
 
 
 def ema(x: Tensor, *rest: Any) -> None:
     *parameters, eps, y = rest
-    _launch(forward_kernel, (y, y.stride()), x, parameters, eps, backward=False)
+    _launch(forward_kernel, (x, y), (), parameters, eps)
 
 
 def ema_backward(
@@ -21,19 +21,18 @@ def ema_backward(
 ) -> None:
     programs = x.shape[0] * x.shape[1] // parameters[0].shape[0]
     per_group = d_parameters.new_empty(programs, d_parameters.shape[0])
-    own = (dy, dy.stride(), dx, dx.stride(), per_group)
-    _launch(backward_kernel, own, x, parameters, eps, backward=True)
+    _launch(backward_kernel, (x, dy, dx), (per_group,), parameters, eps)
     torch.sum(per_group, 0, out=d_parameters)
 
 
 def _launch(
     kernel: Any,
-    own_arguments: Sequence[Any],
-    x: Tensor,
+    maps: Sequence[Tensor],
+    outputs: Sequence[Tensor],
     parameters: Sequence[Tensor],
     eps: float,
-    backward: bool,
 ) -> None:
+    x, backward = maps[0], kernel is backward_kernel
     batch, channels, height, width = x.shape
     k = parameters[0].shape[0]
     programs, padded = batch * channels // k, power_of_two(k)
@@ -43,15 +42,21 @@ def _launch(
     entries = 9 + 2 * (height + width)
     if backward:
         entries = 2 * entries + ceil_div(2 * height * width, k)
+    if entries * k >= 2**31 or height * width > 2**30:
+        raise ValueError(f"EMA's GPU kernel cannot index groups of {k} x {height} x {width}.")
+    strided = [(m, m.stride()) for m in maps]
+    wide = any(k * s[1] + height * s[2] + width * s[3] >= 2**31 for _, s in strided)
     scratch = x.new_empty(programs * entries * k, dtype=torch.float32)
-    # Large groups are few, so each program takes as many warps as its registers allow.
-    warps = 4 if height * width * k <= 8192 else 8 if backward else 16
+    # Large groups are few, so each program takes more warps.
+    warps = 4 if height * width * k <= 8192 else 8
     positions = max(1, min(256 * warps // padded, 64 * warps))
     along = min(positions, 8 if warps == 4 else 16)
     kernel[(programs,)](
-        *own_arguments,
-        *(x, x.stride(), (*weights, *taps.stride()), scratch, entries),
-        *(channels // k, height, width, eps, k, padded, positions // along, along),
+        *strided,
+        *outputs,
+        *((*weights, *taps.stride()), scratch, entries),
+        *(channels // k, height, width, eps, k, padded, positions // along, along, wide),
         num_warps=warps,
         num_stages=1,
+        maxnreg=ALL_REGISTERS,
     )

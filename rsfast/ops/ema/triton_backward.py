@@ -17,7 +17,7 @@ from rsfast.ops.ema.triton_forward import (
     pointers,
     transposed,
 )
-from rsfast.ops.triton_common import load_float, span, store_float
+from rsfast.ops.triton_common import load_float, store_float
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def through_attention(
         h, w, c, mask = flat_tile(group, start, k, K, SIZE)
         x, s = attention_at(group, terms, h, w, c, mask, k)
         d = tl.sum(x * load_float(pointers(upstream, h, w, c), mask), 1) * s * (1 - s)
-        position = span(start, SIZE)
+        position = start + tl.arange(0, SIZE)
         tl.store(attention + position, s, mask=position < area)
         tl.store(dz + position, d, mask=position < area)
         total += d
@@ -79,14 +79,14 @@ def through_gates(
 ):
     """Store the gradient of each row's gate logits, and what its mean passes to each position."""
     mean, of_dz, of_deviation, constant = norm
-    c = span(0, K)
+    c = tl.arange(0, K)
     for first in range(0, group[4], LINES):
-        lines = span(first, LINES)
+        lines = first + tl.arange(0, LINES)
         live = (lines < group[4])[:, None] & (c < k)[None, :]
         gate = load_strips(own_gates, lines, c, live, k)
         sums = tl.zeros((LINES, ALONG, K), tl.float32)
         for start in range(0, group[5], ALONG):
-            along = span(start, ALONG)
+            along = start + tl.arange(0, ALONG)
             other = load_strips(
                 other_gates, along, c, (along < group[5])[:, None] & (c < k)[None, :], k
             )
@@ -105,11 +105,11 @@ def through_gates(
 def strip_gradients(
     means, d_logits, count, d_weight, d_bias, k: tl.constexpr, K: tl.constexpr, SIZE: tl.constexpr
 ):
-    c = span(0, K)
+    c = tl.arange(0, K)
     for output in range(k):
         of_weight, of_bias = tl.zeros((SIZE, K), tl.float32), tl.zeros((SIZE,), tl.float32)
         for start in range(0, count, SIZE):
-            entries = span(start, SIZE)
+            entries = start + tl.arange(0, SIZE)
             d = load_float(d_logits + entries * k + output, entries < count)
             mask = (entries < count)[:, None] & (c < k)[None, :]
             of_weight += d[:, None] * load_strips(means, entries, c, mask, k)
@@ -132,7 +132,7 @@ def through_mixes(
     K: tl.constexpr,
 ):
     """Store the norm's and the 3x3 convolution's gradients. Returns that of the tap means."""
-    c, tap = span(0, K), tl.arange(0, 16)[None, :]
+    c, tap = tl.arange(0, K), tl.arange(0, 16)[None, :]
     live = c < k
     d_conv_weight = gradients + k * k + 3 * k
     d_mix = (
@@ -160,13 +160,10 @@ def through_mixes(
 
 @triton.jit(do_not_specialize=["groups", "height", "width", "scratch_size"])
 def backward_kernel(
-    dy,
-    dy_strides,
-    dx,
-    dx_strides,
-    gradients,
     x,
-    x_strides,
+    dy,
+    dx,
+    gradients,
     weights,
     scratch,
     scratch_size,
@@ -178,12 +175,13 @@ def backward_kernel(
     K: tl.constexpr,
     LINES: tl.constexpr,
     ALONG: tl.constexpr,
+    WIDE: tl.constexpr,
 ):
     """`gradients` gets one row of parameter gradients for each group."""
     SIZE: tl.constexpr = LINES * ALONG
-    group = locate_group(x, x_strides, groups, height, width, k)
-    upstream = locate_group(dy, dy_strides, groups, height, width, k)
-    output = locate_group(dx, dx_strides, groups, height, width, k)
+    group = locate_group(x, groups, height, width, k, WIDE)
+    upstream = locate_group(dy, groups, height, width, k, WIDE)
+    output = locate_group(dx, groups, height, width, k, WIDE)
     program, area, strip = tl.program_id(0).to(tl.int64), height * width, (height + width) * k
     gradients += program * (10 * k * k + 4 * k)
     terms, details, d_taps = describe(
@@ -203,7 +201,7 @@ def backward_kernel(
     d_tap_means = through_mixes(
         weights, conv_mix, norm_mix, tap_means, d_merged, correlation, dz_total, gradients, k, K
     )
-    channels, taps = span(0, K)[:, None], tl.arange(0, 16)[None, :]
+    channels, taps = tl.arange(0, K)[:, None], tl.arange(0, 16)[None, :]
     tl.store(d_taps + taps * k + channels, d_tap_means / area, mask=(channels < k) & (taps < 9))
 
     # Through the norm: du = scale * dz + of_deviation * (u - mean) + constant.

@@ -3,6 +3,7 @@
 Values that one sweep leaves for the next go through the group's scratch, behind a barrier. A strip
 table there is (H + W, k): the rows' entries, then the columns'. docs/ops.md derives the formulas.
 
+A map is (pointer, strides).
 `group` is (pointer, channel stride, row stride, column stride, H, W). `weights` is the six
 parameters, then the 3x3 weight's strides over outputs, inputs and taps. K is k rounded up to a
 power of two. A tile is LINES x ALONG positions: rows by columns in strip sums, else one flat run.
@@ -11,14 +12,17 @@ power of two. A tile is LINES x ALONG positions: rows by columns in strip sums, 
 import triton
 import triton.language as tl
 
-from rsfast.ops.triton_common import load_float, span, store_float
+from rsfast.ops.triton_common import load_float, store_float
 
 
 @triton.jit
-def locate_group(x, strides, groups, height, width, k: tl.constexpr):
-    program = tl.program_id(0).to(tl.int64)
-    start = x + program // groups * strides[0] + program % groups * k * strides[1]
-    return start, strides[1], strides[2], strides[3], height, width
+def locate_group(x, groups, height, width, k: tl.constexpr, WIDE: tl.constexpr):
+    """Offsets within the group take the strides' type: 64 bits if WIDE, else half the registers."""
+    program, strides = tl.program_id(0).to(tl.int64), x[1]
+    start = x[0] + program // groups * strides[0] + program % groups * k * strides[1]
+    kind: tl.constexpr = tl.int64 if WIDE else tl.int32
+    steps = tl.cast(strides[1], kind), tl.cast(strides[2], kind), tl.cast(strides[3], kind)
+    return start, steps[0], steps[1], steps[2], height, width
 
 
 @triton.jit
@@ -34,8 +38,8 @@ def pointers(group, h, w, c):
 @triton.jit
 def flat_tile(group, start, k: tl.constexpr, K: tl.constexpr, SIZE: tl.constexpr):
     """SIZE positions from `start`: their rows, their columns, the channels, and a mask."""
-    position, c = start + tl.arange(0, SIZE), span(0, K)
-    h, w = (position // group[5]).to(tl.int64), (position % group[5]).to(tl.int64)
+    position, c = start + tl.arange(0, SIZE), tl.arange(0, K)
+    h, w = position // group[5], position % group[5]
     return h, w, c, (h < group[4])[:, None] & (c < k)[None, :]
 
 
@@ -101,13 +105,13 @@ def gate_lines(
     ALONG: tl.constexpr,
 ):
     """Store each row's mean and gate. Returns the channels' means."""
-    c = span(0, K)
+    c = tl.arange(0, K)
     total = tl.zeros((K,), tl.float32)
     for first in range(0, group[4], LINES):
-        lines = span(first, LINES)
+        lines = first + tl.arange(0, LINES)
         sums = tl.zeros((LINES, ALONG, K), tl.float32)
         for start in range(0, group[5], ALONG):
-            sums += line_tile(group, lines, span(start, ALONG), c, k)[0]
+            sums += line_tile(group, lines, start + tl.arange(0, ALONG), c, k)[0]
         mean = tl.sum(sums, 1) / group[5]
         total += tl.sum(mean, 0)
         logits = mix(mean, weights[2], 1, k, c, k) + load_float(weights[3] + c, c < k)[None, :]
@@ -121,10 +125,9 @@ def gate_lines(
 def mean_of_taps(group, means, overall, c, k: tl.constexpr):
     """(K, 16): the mean of what each tap reads, which leaves out a row, a column or both."""
     height, width = group[4], group[5]
-    tap, channel = span(0, 16)[None, :], c[:, None]
+    tap, channel = tl.arange(0, 16)[None, :], c[:, None]
     live = (channel < k) & (tap < 9)
     h, w = tl.where(tap // 3 == 0, height - 1, 0), tl.where(tap % 3 == 0, width - 1, 0)
-    h, w = h.to(tl.int64), w.to(tl.int64)
     skips_row, skips_column = live & (tap // 3 != 1), live & (tap % 3 != 1)
     row = load_float(means + h * k + channel, skips_row)
     column = load_float(means + (height + w) * k + channel, skips_column)
@@ -177,7 +180,7 @@ def describe(
     )
     tl.debug_barrier()
 
-    c, tap = span(0, K), tl.arange(0, 16)[None, :]
+    c, tap = tl.arange(0, K), tl.arange(0, 16)[None, :]
     live = c < k
     norm_bias, conv_bias = load_float(weights[1] + c, live), load_float(weights[5] + c, live)
     conv_mix = softmax(norm_bias, live)
@@ -191,7 +194,9 @@ def describe(
     norm_mix = softmax(conv_means, live)
 
     # The mean, then the variance about it: activations far from zero keep their accuracy.
-    mean = gated_moment(group, gates, tl.zeros((K,), tl.float32), False, k, K, LINES * ALONG)
+    corner = load_float(group[0] + c * group[1], live) * load_float(gates + c, live)
+    corner *= load_float(gates + height * k + c, live)
+    mean = corner + gated_moment(group, gates, corner, False, k, K, LINES * ALONG)
     variance = gated_moment(group, gates, mean, True, k, K, LINES * ALONG)
     rstd = tl.where(live, tl.rsqrt(variance + eps), 0.0)
     scale = norm_mix * load_float(weights[0] + c, live) * rstd
@@ -219,10 +224,8 @@ def attention_at(group, terms, h, w, c, mask, k: tl.constexpr):
 
 @triton.jit(do_not_specialize=["groups", "height", "width", "scratch_size"])
 def forward_kernel(
-    y,
-    y_strides,
     x,
-    x_strides,
+    y,
     weights,
     scratch,
     scratch_size,
@@ -234,9 +237,10 @@ def forward_kernel(
     K: tl.constexpr,
     LINES: tl.constexpr,
     ALONG: tl.constexpr,
+    WIDE: tl.constexpr,
 ):
-    group = locate_group(x, x_strides, groups, height, width, k)
-    output = locate_group(y, y_strides, groups, height, width, k)
+    group = locate_group(x, groups, height, width, k, WIDE)
+    output = locate_group(y, groups, height, width, k, WIDE)
     scratch += tl.program_id(0).to(tl.int64) * scratch_size * k
     terms = describe(group, weights, scratch, eps, k, K, LINES, ALONG)[0]
     for start in range(0, height * width, LINES * ALONG):

@@ -37,7 +37,7 @@ def pfem_gate(
     check_tensors("PFEM", x, maps[1:], [x.shape, x.shape])
     plain = is_plain_conv(gate, 1) and all(is_plain(n, nn.BatchNorm2d) for n in norms)
     if plain:
-        parameters = [p for layer in (*norms, gate) for p in (layer.weight, layer.bias)]
+        parameters: list[Any] = [p for layer in (*norms, gate) for p in (layer.weight, layer.bias)]
         plain = all(p is not None for p in parameters)
     if plain:
         c = gate.in_channels

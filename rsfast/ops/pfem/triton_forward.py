@@ -64,11 +64,14 @@ def gather_kernel(
 ):
     """Quantities: x's peak and its place, then each map's mean and its squares about that mean."""
     tile = locate_tile(channels, area, POSITIONS, CHANNELS)
-    _image, chunk, c, _positions, mask = tile
+    image, chunk, c, _positions, mask = tile
     chunks, count = tl.cdiv(area, POSITIONS), tl.minimum(area - chunk * POSITIONS, POSITIONS)
     for m in tl.static_range(MAPS):
         values = load_float(pointers(maps[m], tile), mask)
-        mean = tl.sum(values, 0) / count
+        # Summed about the tile's first value: activations far from zero keep their accuracy.
+        corner = maps[m][0] + image * maps[m][1] + chunk * POSITIONS * maps[m][3]
+        origin = load_float(corner + c * maps[m][2], c < channels)
+        mean = origin + tl.sum(tl.where(mask, values - origin[None, :], 0.0), 0) / count
         deviation = tl.where(mask, values - mean[None, :], 0.0)
         record(gathered, 2 + 2 * m, mean, tile, images, channels, chunks)
         record(
