@@ -22,6 +22,7 @@ from rsfast.diagnostics.cases import FORMATS, PfemGate, laid_out
 from rsfast.nn import EMA
 from rsfast.ops import attention, kernels
 from rsfast.ops.devices import DTYPES
+from rsfast.ops.triton_common import probe
 
 
 def step(call, *inputs):
@@ -60,6 +61,7 @@ def model_shapes(dtype):
 
 def unusual_shapes(dtype):
     """Triton turns an argument of 1 into a constant, which the interpreter does not."""
+    probe[(1,)]()
     with torch.autocast("cpu", dtype, enabled=dtype is not torch.float32):
         for shape, factor in [((1, 1, 1, 1), 1), ((1, 6, 1, 9), 2), ((1, 288, 9, 1), 1)]:
             run_ema(shape, factor, dtype, "NCHW")

@@ -36,7 +36,7 @@ def test_model_shapes_fit_without_spills_or_tf32(capability, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_unusual_shapes_fit_the_smallest_shared_memory(dtype):
     found = compile_for_gpus("unusual_shapes", 86, dtype)
-    assert len({k["kernel"] for k in found}) == KERNELS
+    assert len({k["kernel"] for k in found}) == KERNELS + 1  # and the probe
     assert [k for k in found if k["shared"] > SHARED_MEMORY[86]] == []
 
 

@@ -9,7 +9,10 @@ from torch import Tensor
 from rsfast.ops.attention.triton_kernels import backward_kernel, forward_kernel
 from rsfast.ops.triton_common import ALL_REGISTERS, ceil_div, power_of_two
 
-WIDEST_CHUNK = 128  # of V; more would overflow shared memory
+
+def _chunk_width(qkv: Tensor) -> int:
+    """V is cut into chunks this wide. More would overflow the registers and shared memory."""
+    return 256 // qkv.element_size()
 
 
 def attention(
@@ -29,7 +32,7 @@ def attention_backward(
     d_qkv: Tensor,
 ) -> None:
     batch, tokens, channels = qkv.shape
-    chunks = ceil_div(y.shape[2] // row_stats.shape[1], WIDEST_CHUNK)
+    chunks = ceil_div(y.shape[2] // row_stats.shape[1], _chunk_width(qkv))
     d_qk, qk_channels = d_qkv, channels - y.shape[2]
     if chunks > 1:
         d_qk = qkv.new_empty(batch * chunks, tokens, qk_channels, dtype=torch.float32)
@@ -51,9 +54,9 @@ def _launch(
     batch, heads, _, tokens = row_stats.shape
     values = y.shape[2] // heads
     keys = (qkv.shape[2] // heads - values) // 2
-    chunks = ceil_div(values, WIDEST_CHUNK)
+    chunks = ceil_div(values, _chunk_width(qkv))
     key_tile = max(16, power_of_two(keys))
-    value_tile = max(16, min(power_of_two(values), WIDEST_CHUNK))
+    value_tile = max(16, min(power_of_two(values), _chunk_width(qkv)))
     full_precision = qkv.dtype is torch.float32
     tf32 = full_precision and torch.backends.cuda.matmul.fp32_precision == "tf32"
     block, step, warps, stages = _tiles(
@@ -75,7 +78,7 @@ def _launch(
 def _tiles(width: int, full_precision: bool, backward: bool) -> tuple[int, int, int, int]:
     """Block, step, warps and stages that fit sm_86's registers and 99 KB of shared memory."""
     if full_precision:
-        return (32, 16, 8, 1) if width <= 128 and not backward else (16, 16, 8, 1)
+        return (32, 16, 8, 1) if width <= 128 else (16, 16, 8, 1)
     if width <= 128:
         return (64, 32, 4, 2) if backward else (64, 64, 4, 2)
     return (32, 32, 8, 1) if backward else (64, 32, 8, 1)
