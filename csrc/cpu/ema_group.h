@@ -1,169 +1,178 @@
-// One EMA group, held as float32 planes in cache. Both passes start from the same description of
-// it, so the forward pass saves nothing. docs/ops.md derives the formulas.
+// Everything about N groups but their planes. Both passes start from this description, so the
+// forward pass saves nothing. docs/ops.md derives the formulas.
 #pragma once
 
-#include "cpu/kernels.h"
-#include "cpu/matrix.h"
-#include "cpu/runtime.h"
+#include "cpu/ema_planes.h"
+#include "cpu/gemm.h"
 
 namespace rsfast::RSFAST_ISA {
 
-constexpr int kTaps = 9;
-constexpr int kBandRows = 32;  // columns are walked this many rows at a time, to stay in L1
-constexpr int kBlockRows = kLanes == 16 ? 4 : 2;  // rows of the convolution held in registers
+template <class F>
+void softmax(const F* from, Index count, F* to) {
+  F peak = from[0], total = {};
+  for (Index i = 1; i < count; ++i) peak = at_least(peak, from[i]);
+  for (Index i = 0; i < count; ++i) total += to[i] = pow2((from[i] - peak) * kLog2E);
+  for (Index i = 0; i < count; ++i) to[i] *= 1.f / total;
+}
 
-// A plane has whole vectors in each row, and zeros in its spare lanes and above and below it.
-// A strip has one value for each row, padded to whole vectors, then one for each column.
-struct EmaShape {
-  Index channels, height, width;  // of one group
-  Index pitch, plane, columns_at, strip;
-  float area;
-
-  EmaShape(const Tensor& x, const EmaParameters& parameters)
-      : channels(parameters.norm_weight.size[0]),
-        height(x.size[2]),
-        width(x.size[3]),
-        pitch(round_up(width)),
-        plane(odd_lines((round_up(height, kBlockRows) + 2) * pitch)),
-        columns_at(round_up(height)),
-        strip(columns_at + pitch),
-        area(float(height * width)) {}
-
-  // A tap that looks up never reads the last row, one that looks down the first, and so on.
-  // The middle taps read every row, or every column.
-  RSFAST_INLINE Index unread_row(int tap) const { return tap / 3 == 0 ? height - 1 : 0; }
-  RSFAST_INLINE Index unread_column(int tap) const { return tap % 3 == 0 ? width - 1 : 0; }
-
-  // Calls body(first_row, last_row, column) for each vector-wide column of each band.
-  template <class Body>
-  RSFAST_INLINE void for_each_column(Body&& body) const {
-    for (Index top = 0; top < height; top += kBandRows) {
-      for (Index w = 0; w < width; w += kLanes) body(top, lesser(top + kBandRows, height), w);
-    }
-  }
-
-  // Row and column sums of value(row, column), which must be zero in spare lanes.
-  template <class Value>
-  RSFAST_INLINE void sum_strips(float* sums, Value&& value) const {
-    for (Index top = 0; top < height; top += kBandRows) {
-      const Index count = lesser(kBandRows, height - top);
-      Vec rows[kBandRows];
-      for (Index w = 0; w < width; w += kLanes) {
-        Vec column = top ? load(sums + columns_at + w) : Vec{};
-        for (Index i = 0; i < count; ++i) {
-          const Vec v = value(top + i, w);
-          rows[i] = w ? rows[i] + v : v;
-          column += v;
-        }
-        store(sums + columns_at + w, column);
-      }
-      for (Index i = 0; i < count; i += kLanes) {
-        Vec block[kLanes];
-        RSFAST_UNROLL for (int j = 0; j < kLanes; ++j) block[j] =
-            i + j < count ? rows[i + j] : Vec{};
-        store(sums + top + i, sum_each(block));
-      }
-    }
-  }
-
-  // Divides a strip's row entries by the width and its column entries by the height.
-  RSFAST_INLINE void average(float* values) const {
-    const float per_row = 1.f / float(width), per_column = 1.f / float(height);
-    for (Index i = 0; i < strip; i += kLanes) {
-      store(values + i, load(values + i) * (i < columns_at ? per_row : per_column));
-    }
-  }
-};
-
-// A plane with zeros on all four sides, for reads that are shifted sideways.
-class FramedPlane {
+template <int N>
+class EmaGroup {
  public:
-  explicit FramedPlane(const EmaShape& s)
-      : pitch(s.pitch + kLanes), data_((round_up(s.height, kBlockRows) + 3) * pitch) {}
-  RSFAST_INLINE float* at(Index h, Index w) const { return data_ + (h + 1) * pitch + kLanes + w; }
-  const Index pitch;
+  using F = Each<N>;
 
- private:
-  Buffer<> data_;
-};
-
-// The planes of a few neighbouring groups. Channels-last maps are transposed a vector of channels
-// at a time, so small groups travel together.
-class Bundle {
- public:
-  Bundle(const EmaShape& shape, Index groups)
-      : s_(shape), planes_(groups * shape.channels * shape.plane) {}
-
-  float* group(Index index) const { return planes_ + index * s_.channels * s_.plane + s_.pitch; }
-
-  void read(const Tensor& map, Index image, Index first_group, Index groups) const {
-    for_each_matrix(map, image, first_group, groups, read_matrix);
-  }
-  void write(const Tensor& map, Index image, Index first_group, Index groups) const {
-    for_each_matrix(map, image, first_group, groups, [](const Matrix& m, float* from, Index pitch) {
-      write_matrix(from, pitch, m);
-    });
-  }
-
- private:
-  template <class Move>
-  void for_each_matrix(const Tensor& map, Index image, Index first_group, Index groups,
-                       Move move) const {
-    const Index* stride = map.stride;
-    const Index start = image * stride[0] + first_group * s_.channels * stride[1];
-    const Index channels = groups * s_.channels;
-    if (stride[1] == 1 && stride[3] != 1) {
-      const Index size = map.dtype == DType::kFloat32 ? 4 : 2;
-      for (Index h = 0; h < s_.height; ++h) {
-        // A few channels of each pixel are too sparse for the hardware's prefetchers.
-        const char* ahead =
-            map.as<char>() + (start + lesser(h + 2, s_.height - 1) * stride[2]) * size;
-        for (Index w = 0; w < s_.width; ++w, ahead += stride[3] * size) {
-          for (Index i = 0; i < channels * size; i += 64) __builtin_prefetch(ahead + i, 0, 2);
-        }
-        move(Matrix{map.data, map.dtype, start + h * stride[2], channels, s_.width, 1, stride[3]},
-             group(0) + h * s_.pitch, s_.plane);
-      }
-    } else {
-      for (Index c = 0; c < channels; ++c) {
-        move(Matrix{map.data, map.dtype, start + c * stride[1], s_.height, s_.width, stride[2],
-                    stride[3]},
-             group(0) + c * s_.plane, s_.pitch);
-      }
+  EmaGroup(const EmaShape<N>& shape, const EmaParameters& parameters, float epsilon)
+      : s(shape), p(parameters), eps(epsilon) {
+    const Index row = s.channels * kTaps;
+    softmax(p.norm_bias.as(), s.channels, static_cast<float*>(conv_mix));
+    merged_bias = dot(conv_mix, p.conv_bias.as(), s.channels);
+    for (Index o = 0; o < s.channels; ++o) {
+      const float* weights = p.conv_weight.as() + o * row;
+      add_scaled(merged_weight, conv_mix[o], weights, row);
+      for (Index i = 0; i < row; ++i)
+        s.entries(conv_weight + o * s.taps)[i] = filled<F>(weights[i]);
     }
   }
 
-  const EmaShape s_;
-  Buffer<> planes_;
-};
+  // Fills the second set of members from the groups' planes.
+  void describe(float* x) {
+    pool(x);
+    gate();
+    measure(x);
+    attend(x);
+  }
 
-struct EmaGroup {
-  EmaGroup(const EmaShape& shape, const EmaParameters& parameters, float eps);
+  RSFAST_INLINE const F* row_gates(Index c) const { return s.entries(gates + c * s.strip); }
+  RSFAST_INLINE Vec column_gates(Index c, Index at) const {
+    return load(gates + c * s.strip + s.columns_at + at);
+  }
+  // What the centred, gated map is multiplied by in z.
+  RSFAST_INLINE F scale(Index c) const { return norm_mix[c] * p.norm_weight.as()[c] * rstd[c]; }
 
-  // Fills the second set of members below from the group's planes.
-  void describe(const float* x);
-
-  const EmaShape s;
+  const EmaShape<N> s;
   const EmaParameters& p;
   const float eps;
 
-  // The same for every group: softmax(norm_bias), and the 3x3 convolution merged by it.
-  Buffer<> conv_mix, merged_weight;
-  float merged_bias = 0;
+  // The same for every group.
+  Buffer<> conv_weight{s.channels * s.taps};   // each weight N times over
+  Buffer<> conv_mix{s.channels};               // softmax(norm_bias)
+  Buffer<> merged_weight{s.channels * kTaps};  // the 3x3 convolution, merged by conv_mix
+  float merged_bias;
 
-  Buffer<> means, gates;  // strips: of x, and sigmoid(conv1x1) of those
-  Buffer<> mean, rstd;    // of the gated map x * row gate * column gate
-  Buffer<> tap_means;     // (channels, 9): the mean of what each tap reads
-  Buffer<> norm_mix;      // softmax of the 3x3 convolution's means
-  Buffer<> attention;     // one plane: sigmoid(z)
+  Buffer<> means{s.channels * s.strip};          // strips of x
+  Buffer<> gates{s.channels * s.strip};          // sigmoid(conv1x1) of those
+  Buffer<F> mean{s.channels}, rstd{s.channels};  // of the gated map, x * row gate * column gate
+  Buffer<> tap_means{s.taps};                    // (channels, 9): the mean of what each tap reads
+  Buffer<F> norm_mix{s.channels};                // softmax of the 3x3 convolution's means
+  Buffer<> attention{s.plane};                   // sigmoid(z)
 
  private:
-  void pool(const float* x);
-  void gate();
-  void measure(const float* x);
-  void attend(const float* x);
+  void pool(float* x) {
+    const Index pitch = s.pitch;
+    for (Index c = 0; c < s.channels; ++c, x += s.plane) {
+      float* sums = means + c * s.strip;
+      s.sum_strips(sums, [&](Index h, Index at) RSFAST_LAMBDA { return load(x + h * pitch + at); });
+      Vec partial = {};
+      for (Index at = 0; at < pitch; at += kLanes) partial += load(sums + s.columns_at + at);
+      const F total = gather<N>(partial);
+      RSFAST_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
+        const Index h = s.unread_row(tap), w = s.unread_column(tap);
+        F sum = total;
+        if (tap / 3 != 1) sum -= s.entries(sums)[h];
+        if (tap % 3 != 1) sum -= s.entries(sums + s.columns_at)[w];
+        if (tap / 3 != 1 && tap % 3 != 1) sum += s.entries(x + h * pitch)[w];
+        s.entries(tap_means)[c * kTaps + tap] = sum * (1.f / s.area);
+      }
+      s.average(sums);
+    }
+    for (Index o = 0; o < s.channels; ++o) {
+      Vec sum = {};
+      for (Index i = 0; i < s.taps; i += kLanes) {
+        sum += load(conv_weight + o * s.taps + i) * load(tap_means + i);
+      }
+      norm_mix[o] = p.conv_bias.as()[o] + gather<N>(sum);
+    }
+    softmax<F>(norm_mix, s.channels, norm_mix);
+  }
 
-  FramedPlane left_, right_;  // what each position sends to its right and left neighbour
+  void gate() {
+    const Index k = s.channels;
+    gemm({p.strip_weight.as(), k, 1}, {means, s.strip}, {gates, s.strip}, k, s.strip, k, false);
+    for (Index o = 0; o < k; ++o) {
+      const Vec bias = splat(p.strip_bias.as()[o]);
+      for (Index i = o * s.strip; i < (o + 1) * s.strip; i += kLanes) {
+        store(gates + i, sigmoid(load(gates + i) + bias));
+      }
+    }
+  }
+
+  // The mean, then the variance about it: activations far from zero keep their accuracy.
+  void measure(const float* x) {
+    const Index pitch = s.pitch;
+    for (Index c = 0; c < s.channels; ++c, x += s.plane) {
+      const F* rows = row_gates(c);
+      Vec total = {}, squares = {};
+      s.for_each_column([&](Index top, Index bottom, Index at) RSFAST_LAMBDA {
+        Vec sum = {};
+        for (Index h = top; h < bottom; ++h) sum += load(x + h * pitch + at) * spread(rows[h]);
+        total += sum * column_gates(c, at);
+      });
+      const Vec centre = spread(mean[c] = gather<N>(total) / s.area);
+      s.for_each_column([&](Index top, Index bottom, Index at) RSFAST_LAMBDA {
+        const Vec column = column_gates(c, at);
+        Vec sum = {};
+        for (Index h = top; h < bottom; ++h) {
+          const Vec deviation = load(x + h * pitch + at) * spread(rows[h]) * column - centre;
+          sum += deviation * deviation;
+        }
+        squares += first_lanes(sum, s.width * N - at);
+      });
+      rstd[c] = gather<N>(squares) / s.area + eps;
+    }
+    float* values = reinterpret_cast<float*>(&rstd[0]);
+    for (Index i = 0; i < s.channels * N; ++i) values[i] = 1.f / __builtin_sqrtf(values[i]);
+  }
+
+  // The convolution's three columns of taps are summed apart, so that every load of x is aligned.
+  // They are shifted into place once, for all the channels together.
+  void attend(const float* x) {
+    const Index pitch = s.pitch;
+    F constant = filled<F>(merged_bias);
+    for (Index c = 0; c < s.channels; ++c) constant += norm_mix[c] * p.norm_bias.as()[c];
+    for (Index top = 0; top < s.height; top += kBlockRows) {
+      for (Index at = 0; at < pitch; at += kLanes) {
+        Vec sums[kBlockRows][3] = {};
+        for (Index c = 0; c < s.channels; ++c) {
+          const float* above = x + c * s.plane + (top - 1) * pitch + at;
+          const float* taps = merged_weight + c * kTaps;
+          const Vec column = column_gates(c, at), centre = spread(mean[c]),
+                    factor = spread(scale(c));
+          Vec values[kBlockRows + 2];
+          RSFAST_UNROLL for (int r = 0; r < kBlockRows + 2; ++r) values[r] =
+              load(above + r * pitch);
+          RSFAST_UNROLL for (int r = 0; r < kBlockRows; ++r) {
+            RSFAST_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
+              sums[r][tap % 3] += taps[tap] * values[r + tap / 3];
+            }
+            sums[r][1] +=
+                factor * (values[r + 1] * spread(row_gates(c)[top + r]) * column - centre);
+          }
+        }
+        RSFAST_UNROLL for (int r = 0; r < kBlockRows; ++r) {
+          store(left_.at(top + r, at), sums[r][0]);
+          store(attention + (top + r) * pitch + at, sums[r][1] + spread(constant));
+          store(right_.at(top + r, at), sums[r][2]);
+        }
+      }
+    }
+    for (Index h = 0; h < s.height; ++h) {
+      for (Index at = 0; at < pitch; at += kLanes) {
+        float* z = attention + h * pitch + at;
+        store(z, sigmoid(load(z) + load(left_.at(h, at - N)) + load(right_.at(h, at + N))));
+      }
+    }
+  }
+
+  FramedPlane left_{s}, right_{s};  // what each position sends to its right and left neighbour
 };
 
 }  // namespace rsfast::RSFAST_ISA

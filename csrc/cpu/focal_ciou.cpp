@@ -5,15 +5,6 @@
 namespace rsfast::RSFAST_ISA {
 namespace {
 
-// Transposing four vectors of boxes leaves box `box_in_lane(i)` in lane i.
-constexpr int box_in_lane(int lane) { return lane % 4 * (kLanes / 4) + lane / 4; }
-constexpr int lane_of_box(int box) { return box % (kLanes / 4) * 4 + box / (kLanes / 4); }
-
-template <int Source(int), int... Lane>
-RSFAST_INLINE Vec reorder(Vec v, std::integer_sequence<int, Lane...>) {
-  return RSFAST_SHUFFLE(v, v, Source(Lane)...);
-}
-
 RSFAST_INLINE Box<Vec> load_boxes(const Tensor& boxes, Index first, Index count) {
   Vec rows[4];
   with_element_type(boxes.dtype, [&](auto element) RSFAST_LAMBDA {
@@ -22,14 +13,14 @@ RSFAST_INLINE Box<Vec> load_boxes(const Tensor& boxes, Index first, Index count)
       rows[i] = load(p + i * kLanes, greater(0, 4 * count - i * kLanes));
     }
   });
-  transpose(rows);
+  deinterleave(rows);
   return {rows[0], rows[1], rows[2], rows[3]};
 }
 
 RSFAST_INLINE void store_boxes(const Tensor& boxes, Index first, Index count, const Box<Vec>& box) {
   if (!boxes.data) return;
   Vec rows[4] = {box.x1, box.y1, box.x2, box.y2};
-  transpose(rows);
+  interleave(rows);
   with_element_type(boxes.dtype, [&](auto element) RSFAST_LAMBDA {
     auto* p = boxes.as<decltype(element)>() + 4 * first;
     RSFAST_UNROLL for (int i = 0; i < 4; ++i) {
@@ -53,9 +44,8 @@ void for_each_vector(In pred, In target, Focus focus, int threads, const Body& b
 
 void focal_ciou_forward(In pred, In target, Focus focus, Out loss, int threads) {
   for_each_vector(pred, target, focus, threads,
-                  [&](Index first, Index count, const FocalCiou<Vec>& pairs) RSFAST_LAMBDA {
-                    store(loss.as() + first, reorder<lane_of_box>(pairs.loss(), Lanes{}), count);
-                  });
+                  [&](Index first, Index count, const FocalCiou<Vec>& pairs)
+                      RSFAST_LAMBDA { store(loss.as() + first, pairs.loss(), count); });
 }
 
 // d_loss has a stride of 1, or of 0 if it was expanded.
@@ -66,7 +56,7 @@ void focal_ciou_backward(In d_loss, In pred, In target, Focus focus, Out d_pred,
                     const Vec d =
                         d_loss.stride[0] ? load(d_loss.as() + first, count) : splat(*d_loss.as());
                     Box<Vec> of_pred, of_target;
-                    pairs.backward(reorder<box_in_lane>(d, Lanes{}), of_pred, of_target);
+                    pairs.backward(d, of_pred, of_target);
                     store_boxes(d_pred, first, count, of_pred);
                     store_boxes(d_target, first, count, of_target);
                   });

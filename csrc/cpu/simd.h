@@ -221,40 +221,60 @@ RSFAST_INLINE void swap_blocks(Vec& a, Vec& b, std::integer_sequence<int, Lane..
   a = first;
 }
 
-// Transposes each square of Rows x Rows lanes in `rows`.
-template <int Rows, int Block = Rows / 2>
+// Every Step-th lane from the first, then from the second, and so on.
+template <int Step, int... Lane>
+RSFAST_INLINE Vec deal(Vec v, std::integer_sequence<int, Lane...>) {
+  return RSFAST_SHUFFLE(v, v, (Lane * Step % kLanes + Lane * Step / kLanes)...);
+}
+
+// Transposes each square of Rows x Rows elements in `rows`, where an element is `Width` lanes.
+template <int Width = 1, int Rows, int Block = Rows / 2>
 RSFAST_INLINE void transpose(Vec (&rows)[Rows]) {
-  RSFAST_UNROLL for (int i = 0; i < Rows; ++i) {
-    if (!(i & Block)) swap_blocks<Block>(rows[i], rows[i + Block], Lanes{});
+  if constexpr (Block > 0) {
+    RSFAST_UNROLL for (int i = 0; i < Rows; ++i) {
+      if (!(i & Block)) swap_blocks<Block * Width>(rows[i], rows[i + Block], Lanes{});
+    }
+    transpose<Width, Rows, Block / 2>(rows);
   }
-  if constexpr (Block > 1) transpose<Rows, Block / 2>(rows);
 }
 
-// Lane i of the result is the sum of rows[i]'s lanes. Overwrites the kLanes rows.
-template <int Block = kLanes / 2>
+// Four vectors a, b, c, d become a0 b0 c0 d0 a1 b1 ..., and back.
+RSFAST_INLINE void interleave(Vec (&v)[4]) {
+  RSFAST_UNROLL for (Vec& row : v) row = deal<kLanes / 4>(row, Lanes{});
+  transpose(v);
+}
+RSFAST_INLINE void deinterleave(Vec (&v)[4]) {
+  transpose(v);
+  RSFAST_UNROLL for (Vec& row : v) row = deal<4>(row, Lanes{});
+}
+
+// Element i of the result is the sum of rows[i]'s elements, which are `Width` lanes each.
+// Overwrites the kLanes / Width rows.
+template <int Width, int Block = kLanes / 2>
 RSFAST_INLINE Vec sum_each(Vec* rows) {
-  RSFAST_UNROLL for (int i = 0; i < Block; ++i) {
-    Vec a = rows[i], b = rows[i + Block];
-    swap_blocks<Block>(a, b, Lanes{});
-    rows[i] = a + b;
+  if constexpr (Block >= Width) {
+    RSFAST_UNROLL for (int i = 0; i < Block / Width; ++i) {
+      Vec a = rows[i], b = rows[i + Block / Width];
+      swap_blocks<Block>(a, b, Lanes{});
+      rows[i] = a + b;
+    }
+    return sum_each<Width, Block / 2>(rows);
   }
-  if constexpr (Block > 1) {
-    return sum_each<Block / 2>(rows);
-  } else {
-    return rows[0];
-  }
+  return rows[0];
 }
 
-template <int Block = kLanes / 2>
-RSFAST_INLINE float sum_lanes(Vec v) {
-  Vec other = v;
-  swap_blocks<Block>(v, other, Lanes{});
-  if constexpr (Block > 1) {
-    return sum_lanes<Block / 2>(v + other);
-  } else {
-    return (v + other)[0];
+// The sum of v's elements, in every element.
+template <int Width, int Block = kLanes / 2>
+RSFAST_INLINE Vec fold_lanes(Vec v) {
+  if constexpr (Block >= Width) {
+    Vec other = v;
+    swap_blocks<Block>(v, other, Lanes{});
+    return fold_lanes<Width, Block / 2>(v + other);
   }
+  return v;
 }
+
+RSFAST_INLINE float sum_lanes(Vec v) { return fold_lanes<1>(v)[0]; }
 
 // The largest lane, in every lane.
 template <int Block = kLanes / 2>

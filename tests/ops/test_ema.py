@@ -41,6 +41,30 @@ def test_model_shapes(native_device, shape, factor, dtype, layout):
     check(shape, factor, native_device, dtype, layout)
 
 
+@every_layout
+@pytest.mark.parametrize("k", [2, 3, 4, 12, 32])
+@pytest.mark.parametrize("size", [(1, 1), (1, 9), (9, 1), (6, 8), (35, 7)], ids=str)
+def test_interleaved_groups(native_device, k, size, layout):
+    """The CPU kernel takes small groups four at a time."""
+    check((2, 8 * k, *size), 8, native_device, layout=layout)
+
+
+@every_layout
+@pytest.mark.parametrize("upstream", ["expanded", "NCHW", "channels-last", "transposed"])
+def test_interleaved_groups_with_a_gradient_in_another_layout(native_device, layout, upstream):
+    shape, module = (2, 32, 6, 6), randomise(EMA(32, factor=8)).to(native_device)
+    x = random_map(shape, native_device, layout=layout).requires_grad_()
+    dy = random_map(shape, native_device, layout="NCHW" if upstream == "NCHW" else "channels-last")
+    dy = {"expanded": dy[0, 0, 0, 0].expand(shape), "transposed": dy.contiguous().mT}.get(
+        upstream, dy
+    )
+    found = torch.autograd.grad(module(x), x, dy)
+    with rsfast.use_backend("reference"):
+        torch.testing.assert_close(
+            found, torch.autograd.grad(module(x), x, dy), rtol=1e-4, atol=1e-4
+        )
+
+
 def test_more_than_65535_groups(native_device):
     check((2100, 64, 3, 4), 32, native_device)
 

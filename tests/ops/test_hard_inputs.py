@@ -42,6 +42,14 @@ def test_strided_inputs(device, name, view):
     assert_accurate(build(name, device), VIEWS[view](device))
 
 
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("factor", [4, 12])
+def test_strided_inputs_to_interleaved_groups(native_device, view, factor):
+    assert_accurate(
+        randomise(EMA(CHANNELS, factor=factor)).to(native_device), VIEWS[view](native_device)
+    )
+
+
 @every_block
 @pytest.mark.parametrize("upstream", ["sum", "per channel", "other format", "slice"])
 def test_strided_gradients(device, name, upstream):
