@@ -1,10 +1,11 @@
-# Every target but `gpu` works in its own virtual environment, which it sets up as needed.
+# All targets but the GPU ones work in a virtual environment, which they set up as needed.
 PYTHON ?= python3
 VENV ?= .venv
+REPORT ?= docs/results
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*.cpp csrc/*/*)
 
-.PHONY: demo test lint bench test-slow sanitize gpu
+.PHONY: demo test lint bench test-slow sanitize gpu gpu-build gpu-test gpu-sanitize gpu-bench
 
 demo: $(VENV)/installed
 	$(BIN)/rsfast demo
@@ -18,7 +19,7 @@ lint: $(VENV)/with-lint
 	$(BIN)/mypy
 
 bench: $(VENV)/with-bench
-	$(BIN)/python -m pytest benchmarks --benchmark-quiet --report docs/results
+	$(BIN)/python -m pytest benchmarks --benchmark-quiet --report $(REPORT)
 
 # Installs from an sdist, a wheel and a git URL, and runs tensors of over 2^31 elements.
 test-slow: $(VENV)/with-test
@@ -33,14 +34,23 @@ sanitize: $(VENV)/with-test
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  $(abspath $(BIN))/python -m pytest tests/ops --capture=sys -k "not (interpreter or gpu or features)"
 
-# Tests, compute-sanitizer and benchmarks on a GPU. It uses the current Python and downloads nothing.
-SANITIZED = $(PYTHON) -m pytest -q tests/ops -k "cuda and test_accuracy and not NCHW"
-gpu:
+# On a GPU. These use the current Python and download nothing.
+gpu: gpu-test gpu-sanitize gpu-bench
+
+gpu-build:
 	RSFAST_CUDA=1 $(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) -m pytest -q -n 8 tests/ops tests/models/test_loss.py -k "cuda or test_gpu.py"
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 $(SANITIZED)
-	compute-sanitizer --tool racecheck --error-exitcode 1 --kernel-name regex='^[a-z_]+_kernel' $(SANITIZED)
-	$(PYTHON) -m pytest -q benchmarks --device cuda --benchmark-quiet --report $(or $(OUT),docs/results)
+
+gpu-test: gpu-build
+	$(PYTHON) -m pytest -q -n auto tests/ops -k "cuda or test_gpu.py"
+
+SANITIZER = compute-sanitizer --error-exitcode 1 --kernel-name regex=_kernel
+KERNEL_TESTS = $(PYTHON) -m pytest -q tests/ops -k "cuda and (test_accuracy or test_map_sizes)"
+gpu-sanitize: gpu-build
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool memcheck $(KERNEL_TESTS)
+	$(SANITIZER) --tool racecheck $(KERNEL_TESTS)
+
+gpu-bench: gpu-build
+	$(PYTHON) -m pytest -q benchmarks --device cuda --benchmark-quiet --report $(REPORT)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

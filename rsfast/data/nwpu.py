@@ -25,9 +25,10 @@ SPLITS = ("train", "val", "test")
 LARGEST_TEXT_FILE = 64 << 20  # bytes; about two million boxes
 
 _NUMBER = r"([-+]?\d{1,9}(?:\.\d*)?)"
-_CORNER = rf"\(\s*{_NUMBER}\s*,\s*{_NUMBER}\s*\)\s*,\s*"
+_COMMA = r"(?:\s*[,;]\s*|\s+)"  # or what a spreadsheet makes of one
+_CORNER = rf"\(\s*{_NUMBER}{_COMMA}{_NUMBER}\s*\){_COMMA}"
 # Some of the published files have several boxes on one line.
-_BOX = re.compile(rf"{_CORNER}{_CORNER}(\d{{1,9}})(?:\s+|$|(?=\())")
+_BOX = re.compile(rf"{_CORNER}{_CORNER}(\d{{1,9}})(?:[\s,;]+|$|(?=\())")
 
 
 def read_nwpu(root: StrPath) -> Dataset:
@@ -121,5 +122,5 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
     for number, line in enumerate(text.split("\n"), start=1):
-        if line := line.strip():
+        if line := line.strip().strip(",;\t "):
             yield f"{path}, line {number}", line

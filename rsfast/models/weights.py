@@ -44,7 +44,8 @@ def load_weights(path: StrPath) -> Weights:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             description = json.loads((file.metadata() or {})["rsfast"])
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # Copies, since the file is mapped and may be overwritten while the model lives.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         if (version := description["format"]) <= FORMAT_VERSION:
             with torch.device("meta"):  # so that a wrong description allocates nothing
                 model = create_model(**description["architecture"])

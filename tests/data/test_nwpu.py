@@ -33,6 +33,8 @@ def stems(samples):
         CLEAN.replace("\n", "\r"),
         "\n\n" + CLEAN.replace(",", ",\t").replace("\n", " \n \n"),
         "( 10, 20),( 30, 40),1 (  5,  6),( 70, 58),10",
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ";").replace("\n", ";;\n") + ";;;;\n",
         "(10.0,20.),(30,40),1(5,6),(70,58),10",
     ],
 )
@@ -73,6 +75,8 @@ def test_each_bad_box_is_mended_or_dropped_alone_and_reported(tmp_path):
         (CLEAN + "(1,2),(3,4),11", "line 3: class 11"),
         (CLEAN + "(1,2),(3,4),0", "line 3: class 0"),
         ("(1,5,2,5),(3,5,4,5),1", "line 1: expected"),
+        ("(1,5;2,5);(3,5;4,5);1", "line 1: expected"),
+        ("(1,2),(3,4),1,5", "line 1: expected"),
         ("(1,2),(3,4),1.5", "line 1: expected"),
         ("(1,2),(3,4),1 x", "line 1: expected.*'x'"),
         ("0 0.5 0.5 0.1 0.1", "line 1: expected"),

@@ -6,6 +6,7 @@ import torch
 import rsfast
 from rsfast.diagnostics.accuracy import randomise, results
 from rsfast.nn import MHSA
+from tests.models.helpers import random_targets
 from tests.ops.helpers import assert_accurate, assert_same_results, build, every_module, inputs_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -48,6 +49,23 @@ def test_graph_capture(name):
         inputs[0].mul_(1.5)
         graph.replay()
         assert_same_results(found, step())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_detectors_loss_equals_the_cpus(dtype):
+    model = rsfast.create_model("rs-featfusenet", 3)
+    images, targets = torch.rand(2, 3, 160, 160), random_targets(20, 2, 3, (160, 160))
+    expected = sum(model(images, targets).values())
+    with (
+        rsfast.use_backend("fused"),
+        torch.autocast("cuda", torch.bfloat16, dtype is torch.bfloat16),
+    ):
+        found = sum(model.cuda()(images.cuda(), targets.cuda()).values())
+    found.backward()
+    assert found.item() == pytest.approx(
+        expected.item(), rel=1e-3 if dtype is torch.float32 else 0.1
+    )
+    assert all(p.grad.isfinite().all() for p in model.parameters())
 
 
 def test_heads_too_wide_for_shared_memory(launches):

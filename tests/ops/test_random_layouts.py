@@ -22,10 +22,10 @@ def random_view(shape, rng, device):
 
 
 @every_block
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(12))
 def test_output_and_input_gradient(native_device, name, seed):
     rng = random.Random(seed)
-    for _ in range(40):
+    for _ in range(10):
         parts, width = rng.choice([1, 2, 4, 8]), rng.choice([1, 2, 3, 4, 5, 8, 17])
         channels, sides = parts * width, [1, 1, 2, 3, 4, 7, 16, 17, 35]
         shape = (rng.randint(3, 4), channels, rng.choice(sides), rng.choice(sides))
@@ -36,10 +36,15 @@ def test_output_and_input_gradient(native_device, name, seed):
         }[name]
         module = randomise(module).to(native_device).train(rng.random() < 0.7)
         x, dy = (random_view(shape, rng, native_device) for _ in range(2))
+        # The oracle gets dense tensors: torch's batch norm misreads some strides at a width of 1.
+        dense = [
+            t.to(torch.float64, memory_format=torch.contiguous_format)
+            for t in (x.requires_grad_(), dy)
+        ]
         with rsfast.use_backend("reference"):
-            exact = copy.deepcopy(module).double()(x.requires_grad_().double())
+            exact = copy.deepcopy(module).double()(dense[0])
         found = module(x)
-        gradients = [torch.autograd.grad(y, x, dy.to(y.dtype))[0] for y in (found, exact)]
+        gradients = [torch.autograd.grad(y, x, d)[0] for y, d in ((found, dy), (exact, dense[1]))]
         worst = max(relative_error(found.detach(), exact.detach()), relative_error(*gradients))
         assert worst < 1e-4, (shape, parts, x.stride(), dy.stride())
         assert gradients[0].isfinite().all()

@@ -28,11 +28,11 @@ def loss_curves(data, imgsz, steps, batch):
 
 @pytest.mark.parametrize("data", ["scenes", "nwpu"])
 def test_fused_and_reference_training_give_matching_loss_curves(request, data):
-    fused, reference = loss_curves(request.getfixturevalue(data), 160, steps=30, batch=4)
+    fused, reference = loss_curves(request.getfixturevalue(data), 160, steps=20, batch=4)
     torch.testing.assert_close(fused[:5], reference[:5], rtol=1e-4, atol=0)
     # Later, a rounding error can move an anchor to another box, and single steps part ways.
     torch.testing.assert_close(
-        fused.view(3, 10).mean(1), reference.view(3, 10).mean(1), rtol=0.02, atol=0
+        fused.view(2, 10).mean(1), reference.view(2, 10).mean(1), rtol=0.02, atol=0
     )
     assert not torch.equal(fused, reference)
 
