@@ -113,11 +113,13 @@ class Bundle {
             return block + index % kPositions * pixel + index / kPositions * kLanes;
           };
           float* planar = to + c * plane + at;
-          RSFAST_UNROLL for (int i = 0; i < 4; ++i) v[i] =
-              load(Reading ? quad(i) : planar + i * plane);
+          RSFAST_UNROLL for (int i = 0; i < 4; ++i) {
+            v[i] = load(Reading ? quad(i) : planar + i * plane);
+          }
           transpose(v);
-          RSFAST_UNROLL for (int i = 0; i < 4; ++i)
-              store(Reading ? planar + i * plane : quad(i), v[i]);
+          RSFAST_UNROLL for (int i = 0; i < 4; ++i) {
+            store(Reading ? planar + i * plane : quad(i), v[i]);
+          }
         }
         if (!Reading) swap_quads(block);
       }

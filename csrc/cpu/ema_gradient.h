@@ -194,8 +194,9 @@ class EmaGradient {
     const float* attention = g_.attention;
     const NormGradient du = norm_gradient(c);
     Vec taps[kTaps];
-    RSFAST_UNROLL for (int tap = 0; tap < kTaps; ++tap) taps[tap] =
-        splat(g_.merged_weight[c * kTaps + tap]);
+    RSFAST_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
+      taps[tap] = splat(g_.merged_weight[c * kTaps + tap]);
+    }
     s_.for_each_column([&](Index top, Index bottom, Index at) RSFAST_LAMBDA {
       const Vec column = g_.column_gates(c, at), d_column = load(d_columns + at) + spread(d_total);
       slide_window(top, bottom, at, [&](Index h, const Vec* dz) RSFAST_LAMBDA {

@@ -147,8 +147,9 @@ class EmaGroup {
           const Vec column = column_gates(c, at), centre = spread(mean[c]),
                     factor = spread(scale(c));
           Vec values[kBlockRows + 2];
-          RSFAST_UNROLL for (int r = 0; r < kBlockRows + 2; ++r) values[r] =
-              load(above + r * pitch);
+          RSFAST_UNROLL for (int r = 0; r < kBlockRows + 2; ++r) {
+            values[r] = load(above + r * pitch);
+          }
           RSFAST_UNROLL for (int r = 0; r < kBlockRows; ++r) {
             RSFAST_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
               sums[r][tap % 3] += taps[tap] * values[r + tap / 3];

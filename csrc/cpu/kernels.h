@@ -1,5 +1,5 @@
 // The CPU kernels' signatures. Shapes are stated in each op's folder under rsfast/ops, and Python
-// has checked them. Parameters, statistics and their gradients are contiguous float32.
+// has checked them. The structs' parameters and statistics are contiguous float32.
 #pragma once
 
 #include "common/focal_ciou.h"

@@ -43,8 +43,9 @@ void gather(const Tile& tile, In dy, const Three<Tensor>& maps, const ChannelTab
       const Vec dt = through_silu(upstream.get(s, row), sum(v));  // 0 in spare lanes, as dy is
       totals[kTotal] += dt;
       totals[kProduct] += dt * v.item[0];
-      RSFAST_UNROLL for (int m = 1; m < 3; ++m) totals[kProduct + m] +=
-          dt * (v.item[m] - sum.centre[m]);
+      RSFAST_UNROLL for (int m = 1; m < 3; ++m) {
+        totals[kProduct + m] += dt * (v.item[m] - sum.centre[m]);
+      }
     }
     RSFAST_UNROLL for (int q = 0; q < kGathered; ++q) add_to(state.at(q, s.column), totals[q]);
   });

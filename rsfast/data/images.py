@@ -33,19 +33,15 @@ def _opened(path: StrPath) -> Iterator[Image.Image]:
         with Image.open(path) as image:
             yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{path} cannot be read as an image: {error}") from None
+        raise ValueError(f"{path} cannot be read: {error}") from None
 
 
 def image_size(path: StrPath) -> tuple[int, int]:
     """Width and height of `read_image(path)`, without decoding it where the format allows."""
     with _opened(path) as image:
         # Pillow turns TIFFs by itself.
-        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (
-            5,
-            6,
-            7,
-            8,
-        )
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        turned = image.format != "TIFF" and orientation in (5, 6, 7, 8)
         return (image.height, image.width) if turned else image.size
 
 
@@ -57,12 +53,8 @@ def read_image(source: ImageSource) -> Image.Image:
         with _opened(source) as image:
             return _upright_rgb(image)
     bands = source.shape[2:]
-    if (
-        source.dtype != np.uint8
-        or source.ndim < 2
-        or bands not in ((), (1,), (3,), (4,))
-        or not source.size
-    ):
+    is_image = source.ndim >= 2 and source.size > 0 and bands in ((), (1,), (3,), (4,))
+    if source.dtype != np.uint8 or not is_image:
         raise ValueError(
             "An image array must be uint8, and (H, W) or (H, W, bands) with 1, 3 or 4 bands, "
             f"not {source.dtype} of shape {source.shape}."
@@ -71,18 +63,18 @@ def read_image(source: ImageSource) -> Image.Image:
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    # Pillow would clip deeper pixels or keep their top byte: a white or a black picture.
-    tiff_bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (8,))
-    deep_png = image.format == "PNG" and any(
-        ";16" in str(tile) for tile in getattr(image, "tile", ())
-    )
-    if (
-        max(tiff_bits) > 8
-        or deep_png
-        or np.dtype(ImageMode.getmode(image.mode).typestr).itemsize > 1
-    ):
-        raise ValueError("it has more than 8 bits a band. Scale it to 8 bits first.")
+    if _is_deep(image):
+        raise ValueError("The image has more than 8 bits a band. Scale it to 8 bits first.")
     return ImageOps.exif_transpose(image).convert("RGB")
+
+
+def _is_deep(image: Image.Image) -> bool:
+    """Pillow would clip such pixels or keep their top byte: a white or a black picture."""
+    if image.format == "TIFF":
+        return max(getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (1,))) > 8
+    if image.format == "PNG" and ";16" in str(getattr(image, "tile", "")):
+        return True
+    return np.dtype(ImageMode.getmode(image.mode).typestr).itemsize > 1
 
 
 def fit_long_side(image: Image.Image, size: int) -> Image.Image:

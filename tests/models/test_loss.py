@@ -20,9 +20,8 @@ def model():
 
 
 def test_candidates_are_the_anchors_strictly_inside_the_widened_box():
-    boxes = (
-        random_targets(300, 1, 1, (160, 130))[:, 2:].round() - 16
-    )  # some on centres, some outside
+    # Some edges fall on anchors, and some outside the image.
+    boxes = random_targets(300, 1, 1, (160, 130))[:, 2:].round() - 16
     centres = flat_predictions().anchors()[0]
     middle, half = (
         (boxes[:, :2] + boxes[:, 2:]) / 2,

@@ -69,6 +69,8 @@ def unusual_shapes(dtype):
         run_gate((1, 24, 3, 5), dtype, "channels-last")
         for keys, values in [(1, 1), (20, 150), (256, 256)]:
             run_attention(1, 1, keys, values, dtype)
+        torch.set_float32_matmul_precision("high")
+        run_attention(400, 4, 64, 64, dtype)
 
 
 def fifty_sizes(dtype):

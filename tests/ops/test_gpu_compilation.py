@@ -38,6 +38,8 @@ def test_unusual_shapes_fit_the_smallest_shared_memory(dtype):
     found = compile_for_gpus("unusual_shapes", 86, dtype)
     assert len({k["kernel"] for k in found}) == KERNELS + 1  # and the probe
     assert [k for k in found if k["shared"] > SHARED_MEMORY[86]] == []
+    # The last launches allow TF32, which only float32 attention takes up.
+    assert sum(k["tf32"] for k in found) == (2 if dtype == "float32" else 0)
 
 
 def test_fifty_sizes_need_few_compilations():

@@ -14,9 +14,8 @@ from rsfast.ops.layout import memory_format
 from rsfast.ops.operator import Operator, Tensors, differentiable
 
 WIDEST_TRITON_KEY = 256  # wider heads do not fit in shared memory
-HAS_AMX = bool(
-    torch.cpu.get_capabilities().get("amx_bf16")
-)  # SDPA uses it, and the kernel does not
+# SDPA uses AMX, and the kernel does not.
+HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 def attention(
