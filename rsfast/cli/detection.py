@@ -99,17 +99,19 @@ def predict(
     json: Json = False,
 ) -> None:
     """Find objects and draw their boxes."""
+    from rsfast.data.images import read_image
     from rsfast.inference.pictures import plan_pictures, save_picture
 
     detector, records, failed = rsfast.load(weights, device), [], False
     for image, picture in plan_pictures(source, out):
         try:
-            found = detector.predict(image, conf)
+            pixels = read_image(image)
+            found = detector.predict(pixels, conf)
         except ValueError as error:
             tell(f"Error: {error}")
             failed = True
             continue
-        save_picture(image, found, picture)
+        save_picture(pixels, found, picture)
         boxes = [{"box": box, "score": score, "name": name} for box, score, name in found.rows()]
         records.append({"image": image, "picture": picture, "detections": boxes})
         if not json:

@@ -46,13 +46,12 @@ class Dataset:
         """By default, what validates a model: what training holds out, or all without lists."""
         if name == "all" or (name is None and not self.splits):
             return self.samples
+        name = "val" if name is None else name
         if name in self.splits:
             return self.splits[name]
-        if name not in (None, "train", "val"):
+        if name not in ("train", "val"):
             choices = ", ".join(dict.fromkeys(["train", "val", *self.splits, "all"]))
             raise ValueError(f"{self.root} has no split {name!r}. Its splits are {choices}.")
-        if name is None and "val" in self.splits:
-            return self.splits["val"]
         return self.train_and_val()[0 if name == "train" else 1]
 
     def train_and_val(self) -> tuple[list[Sample], list[Sample]]:

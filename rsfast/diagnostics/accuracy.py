@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rsfast.diagnostics import cases
 from rsfast.ops import use_backend
-from rsfast.ops.devices import DTYPES
+from rsfast.ops.devices import DTYPES, seeded
 
 FLOAT32_LIMIT = 1e-4
 # Odd sizes, so that every kernel's edges are used.
@@ -103,8 +103,7 @@ class Check:
 def check_ops(device: torch.device) -> Iterator[Check]:
     for case in CASES:
         for name, dtype in DTYPES.items():
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)
+            with seeded(0):
                 module = randomise(case.module()).to(device, dtype)
                 inputs = [t.to(device, dtype) for t in case.inputs()]
             found = [

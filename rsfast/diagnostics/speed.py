@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rsfast.diagnostics.cases import FORMATS, TARGET_CASES, Case, laid_out, model_case
 from rsfast.ops import use_backend
-from rsfast.ops.devices import DTYPES
+from rsfast.ops.devices import DTYPES, seeded
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,7 @@ class Contender:
     def __init__(self, case: Case, setting: Setting, way: str, layout: str) -> None:
         self.setting, self.way, self.layout = setting, way, layout
         self.backend = "fused" if way == "fused" else "reference"
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with seeded(0):
             module, inputs = case.module(), case.inputs()
         # Ops run wholly in the dtype. Models run under autocast, as they are trained.
         self.autocast = case.plain is None and setting.dtype != torch.float32

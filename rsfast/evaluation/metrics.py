@@ -55,9 +55,8 @@ def evaluate_samples(
 
 def score(found: Sequence[Detections], samples: Sequence[Sample], names: Sequence[str]) -> Metrics:
     """Classes are matched by name. Detections of a class that the data lacks are left out."""
+    require_boxes(samples)
     counts = np.bincount(np.concatenate([s.labels for s in samples]), minlength=len(names))
-    if not counts.any():
-        raise ValueError(f"None of the {len(samples)} images to validate on has a labelled box.")
     cap = max(300, 3 * max(len(sample.labels) for sample in samples))  # never cuts a dense scene
     category = {_plain(name): index for index, name in enumerate(names)}
     truth = [
@@ -91,6 +90,11 @@ def score(found: Sequence[Detections], samples: Sequence[Sample], names: Sequenc
     return Metrics(
         float(present[0].mean()), float(present.mean()), len(samples), len(truth), cap, classes
     )
+
+
+def require_boxes(samples: Sequence[Sample]) -> None:
+    if not any(len(sample.labels) for sample in samples):
+        raise ValueError(f"None of the {len(samples)} images to validate on has a labelled box.")
 
 
 def _plain(name: str) -> str:

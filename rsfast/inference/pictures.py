@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rsfast.data.images import SUFFIXES, list_files
+from rsfast.data.images import SUFFIXES, ImageSource, list_files
 from rsfast.files import new_folder
 from rsfast.inference.detector import Detections
 from rsfast.inference.drawing import draw
@@ -32,6 +32,6 @@ def plan_pictures(source: Path, out: Path | None) -> list[tuple[Path, Path]]:
     return pairs
 
 
-def save_picture(image: Path, found: Detections, picture: Path) -> None:
+def save_picture(image: ImageSource, found: Detections, picture: Path) -> None:
     picture.parent.mkdir(parents=True, exist_ok=True)
     draw(image, found).save(picture)

@@ -1,4 +1,7 @@
-"""Choosing a device, and the precision that suits it."""
+"""Choosing a device and the precision that suits it, and seeding the CPU's generator."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -32,3 +35,11 @@ def describe(device: torch.device) -> str:
     return (
         f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {torch.get_num_threads()} threads"
     )
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw from this seed on the CPU, and leave the caller's random state as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -13,12 +13,12 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
-from rsfast.evaluation import Metrics, evaluate_samples
+from rsfast.evaluation.metrics import Metrics, evaluate_samples, require_boxes
 from rsfast.files import StrPath, new_folder
 from rsfast.inference import Detector
 from rsfast.models import DetectionModel, create_model
 from rsfast.models.weights import Weights, copy_fitting_tensors, load_weights, save_weights
-from rsfast.ops.devices import DTYPES, describe, has_native_bfloat16, resolve_device
+from rsfast.ops.devices import DTYPES, describe, has_native_bfloat16, resolve_device, seeded
 from rsfast.training.trainer import Trainer
 
 BEST, LAST, HISTORY = "best.safetensors", "last.safetensors", "metrics.csv"
@@ -84,10 +84,7 @@ def train(
     dataset = open_dataset(data)
     dataset.warn_of_problems()
     train_samples, val_samples = dataset.train_and_val()
-    if not any(len(sample.labels) for sample in val_samples):
-        raise ValueError(
-            f"None of the {len(val_samples)} images to validate on has a labelled box."
-        )
+    require_boxes(val_samples)  # now, and not after the first epoch
     network = _initial_model(model, weights, len(dataset.names), seed, console).place(where)
     folder = _run_folder(out)
 
@@ -128,8 +125,7 @@ def _initial_model(
     name: str | None, weights: StrPath | None, classes: int, seed: int, console: Console
 ) -> DetectionModel:
     source = None if weights is None else load_weights(weights).model
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         if source is None:
             return create_model(name or "rs-featfusenet", classes)
         start = source.architecture

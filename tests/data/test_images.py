@@ -36,6 +36,7 @@ def test_size_and_pixels_follow_the_exif_orientation(tmp_path, suffix):
     Image.fromarray(stored).save(path := tmp_path / f"a.{suffix}", exif=exif)
     assert image_size(path) == (32, 64)
     assert np.abs(np.asarray(read_image(path), int) - np.rot90(stored, -1)).max() < 8
+    assert np.array_equal(read_image(read_image(path)), read_image(path))  # it is turned only once
 
 
 def write_16_bit_colour_png(path):
