@@ -26,6 +26,9 @@ pybind11_add_module(_native NO_EXTRAS csrc/bindings.cpp)
 
 # The same sources, once for each instruction set. The choice is made at run time.
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+# GCC interleaves independent chains of instructions only on request.
+set_source_files_properties(csrc/cpu/norm_act.cpp PROPERTIES
+  COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>")
 function(add_instruction_set name)
   add_library(${name} OBJECT ${cpu_sources})
   target_compile_definitions(${name} PRIVATE RSFAST_ISA=${name})
@@ -39,7 +42,9 @@ add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(_native PRIVATE RSFAST_X86)
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  add_instruction_set(avx512 ${avx512_flags})
+  add_instruction_set(avx512bf16 ${avx512_flags} -mavx512bf16)
 endif()
 
 if(RSFAST_CUDA)

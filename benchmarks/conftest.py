@@ -7,7 +7,7 @@ import torch
 
 import rsfast
 from benchmarks import report
-from rsfast.diagnostics.machine import describe_machine, keep_freed_memory
+from rsfast.diagnostics.machine import describe_machine
 from rsfast.diagnostics.speed import Contender, Setting, compare
 from rsfast.ops.devices import DTYPES, resolve_device
 
@@ -20,7 +20,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    keep_freed_memory()
     config.stash[ROWS] = []
 
 

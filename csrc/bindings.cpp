@@ -21,7 +21,7 @@ namespace {
 
 // Interned names and torch's dtype objects. They live as long as the process.
 struct TorchNames {
-  py::handle data_ptr, dtype, shape, stride, dtypes[4];
+  py::handle data_ptr, dtype, shape, stride, dtypes[5];
 } torch_names;
 
 void look_up_torch_names() {
@@ -32,7 +32,7 @@ void look_up_torch_names() {
                  name("dtype"),
                  name("shape"),
                  name("stride"),
-                 {dtype("float32"), dtype("bfloat16"), dtype("float16"), dtype("int64")}};
+                 {dtype("float32"), dtype("bfloat16"), dtype("float16"), dtype("int64"), dtype("uint8")}};
 }
 
 void read_dimensions(const py::object& tuple, Index (&to)[4]) {
@@ -60,8 +60,10 @@ void read(py::handle source, Output& output) {
   read(source, static_cast<Tensor&>(output));
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
-  uintptr_t bytes = output.dtype == DType::kFloat32 ? 4 : 2;
-  for (const Index size : output.size) bytes *= size;
+  Index extent = 0;
+  for (int i = 0; i < 4; ++i) extent += (output.size[i] - 1) * output.stride[i];
+  if (extent <= 0 || std::count(output.size, output.size + 4, 0)) return;
+  const uintptr_t bytes = extent * (output.dtype == DType::kFloat32 ? 4 : 2);
   const uintptr_t start = reinterpret_cast<uintptr_t>(output.data);
   const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
   if (last > first) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
@@ -75,11 +77,16 @@ void read(py::handle source, Number& number) {
 
 // A struct arrives as a sequence of its fields.
 template <class... Fields>
-void read_fields(py::handle source, Fields&... fields) {
-  const py::tuple items(py::reinterpret_borrow<py::object>(source));
-  if (items.size() != sizeof...(fields)) throw py::type_error("wrong number of fields");
-  size_t i = 0;
-  (read(items[i++], fields), ...);
+void read_fields(py::handle source, Fields&... fields);
+
+void read(py::handle source, Level& v) { read_fields(source, v.stride, v.height, v.width); }
+
+template <class T, int Most>
+void read(py::handle source, Few<T, Most>& v) {
+  for (const py::handle item : source) {
+    if (v.count == Most) throw py::value_error("too many items");
+    read(item, v.item[v.count++]);
+  }
 }
 
 template <class T>
@@ -87,6 +94,10 @@ void read(py::handle source, Three<T>& v) {
   read_fields(source, v.item[0], v.item[1], v.item[2]);
 }
 void read(py::handle source, Focus& v) { read_fields(source, v.gamma, v.hard); }
+void read(py::handle source, Norm& v) { read_fields(source, v.weight, v.bias, v.mean, v.variance); }
+void read(py::handle source, Running& v) {
+  read_fields(source, v.mean, v.variance, v.batches, v.momentum);
+}
 void read(py::handle source, PfemSaved& v) { read_fields(source, v.moments, v.pooled, v.peaks); }
 void read(py::handle source, EmaParameters& v) {
   read_fields(source, v.norm_weight, v.norm_bias, v.strip_weight, v.strip_bias, v.conv_weight,
@@ -98,9 +109,37 @@ void read(py::handle source, PfemParameters& v) {
   read_fields(source, x.weight, x.bias, a.weight, a.bias, b.weight, b.bias, v.gate_weight,
               v.gate_bias, x.mean, x.variance, a.mean, a.variance, b.mean, b.variance);
 }
+void read(py::handle source, Detection& v) {
+  read_fields(source, v.box_logits, v.class_logits, v.targets, v.levels, v.focus);
+}
+void read(py::handle source, Assignment& v) { read_fields(source, v.owners, v.scores); }
+void read(py::handle source, LossScratch& v) {
+  auto& [boxes, claims, best, sound] = v.assignment;
+  read_fields(source, boxes, claims, best, sound, v.background, v.sums);
+}
+void read(py::handle source, DetectionLoss& v) {
+  read_fields(source, v.d, v.gains, v.scratch, v.losses, v.divisor, v.assignment);
+}
+void read(py::handle source, LossGradient& v) {
+  read_fields(source, v.d_losses, v.d, v.gains, v.assignment, v.divisor, v.d_box_logits,
+              v.d_class_logits);
+}
+void read(py::handle source, Mosaic& v) {
+  read_fields(source, v.pool, v.patches, v.colours, v.padding, v.images);
+}
+void read(py::handle source, Schedule& v) { read_fields(source, v.threads, v.step); }
 #ifdef RSFAST_CUDA
 void read(py::handle source, cuda::Stream& v) { read_fields(source, v.device, v.handle); }
 #endif
+
+// Defined last, so that it sees the readers of nested structs.
+template <class... Fields>
+void read_fields(py::handle source, Fields&... fields) {
+  const py::tuple items(py::reinterpret_borrow<py::object>(source));
+  if (items.size() != sizeof...(fields)) throw py::type_error("wrong number of fields");
+  size_t i = 0;
+  (read(items[i++], fields), ...);
+}
 
 template <class>
 using Handle = py::handle;
@@ -129,6 +168,7 @@ std::vector<std::string> instruction_sets() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bf16")) names.push_back("avx512bf16");
     names.push_back("avx512");
   }
   if (avx2) names.push_back("avx2");
@@ -155,11 +195,15 @@ PYBIND11_MODULE(_native, module) {
 #ifdef RSFAST_X86
   RSFAST_SUBMODULE(avx2)
   RSFAST_SUBMODULE(avx512)
+  RSFAST_SUBMODULE(avx512bf16)
 #endif
 #ifdef RSFAST_CUDA
   py::module_ kernels = module.def_submodule("cuda");
   kernels.def("obstacle", cuda::obstacle);
   define(kernels, "focal_ciou_forward", cuda::focal_ciou_forward);
   define(kernels, "focal_ciou_backward", cuda::focal_ciou_backward);
+  define(kernels, "detection_loss_forward", cuda::detection_loss_forward);
+  define(kernels, "detection_loss_backward", cuda::detection_loss_backward);
+  define(kernels, "mosaic", cuda::mosaic);
 #endif
 }

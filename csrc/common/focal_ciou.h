@@ -69,7 +69,8 @@ class FocalCiou {
     weight_ = power(focus.hard ? 1.f - iou_ : iou_, focus.gamma);
   }
 
-  RSFAST_INLINE F loss() const { return weight_ * (1.f - iou_ + distance_ + alpha_ * aspect_); }
+  RSFAST_INLINE F ciou_loss() const { return 1.f - iou_ + distance_ + alpha_ * aspect_; }
+  RSFAST_INLINE F loss() const { return weight_ * ciou_loss(); }
 
   // alpha and the focal weight count as constants.
   RSFAST_INLINE void backward(F d_loss, Box<F>& d_pred, Box<F>& d_target) const {

@@ -72,6 +72,15 @@ RSFAST_INLINE F sigmoid(F x) {
   return 1.f / (1.f + pow2(x * -kLog2E));
 }
 
+// ln(1 + e^x), as accurate far below zero as near it.
+template <class F>
+RSFAST_INLINE F softplus(F x) {
+  const F e = pow2(absolute(x) * -kLog2E), s = e / (2.f + e), z = s * s;  // ln(1 + e) = 2 atanh(s)
+  F series = (z * (1.f / 13) + 1.f / 11) * z + 1.f / 9;
+  series = (((series * z + 1.f / 7) * z + 1.f / 5) * z + 1.f / 3) * z + 1.f;
+  return at_least(x, F{}) + 2.f * s * series;
+}
+
 // log2(x) for normal, positive x.
 template <class F>
 RSFAST_INLINE F logarithm2(F x) {

@@ -13,7 +13,7 @@ namespace rsfast {
 
 using Index = int64_t;
 
-enum class DType { kFloat32, kBFloat16, kFloat16, kInt64 };
+enum class DType { kFloat32, kBFloat16, kFloat16, kInt64, kUInt8 };
 
 struct Tensor {
   void* data = nullptr;  // null for Python's None
@@ -26,5 +26,19 @@ struct Tensor {
     return static_cast<T*>(data);
   }
 };
+
+template <class T>
+struct Three {
+  T item[3];
+};
+
+template <class T, int Most>
+struct Few {
+  T item[Most];
+  int count;
+};
+
+// Of a (B, C, H, W) map whose H and W merge into one stride.
+inline Index position_stride(const Tensor& map) { return map.stride[map.size[3] > 1 ? 3 : 2]; }
 
 }  // namespace rsfast

@@ -31,9 +31,9 @@ RSFAST_INLINE void store_boxes(const Tensor& boxes, Index first, Index count, co
 
 // Calls body(first, count, pairs) for each vector of pairs.
 template <class Body>
-void for_each_vector(In pred, In target, Focus focus, int threads, const Body& body) {
+void for_each_vector(In pred, In target, Focus focus, Schedule schedule, const Body& body) {
   const Index pairs = pred.size[0];
-  parallel_for(threads, divide_up(pairs, kLanes), 100 * pairs, [&](Index task) RSFAST_LAMBDA {
+  parallel_for(schedule.threads, divide_up(pairs, kLanes), 100 * pairs, [&](Index task) RSFAST_LAMBDA {
     const Index first = task * kLanes, count = pairs - first;
     body(first, count,
          FocalCiou<Vec>(load_boxes(pred, first, count), load_boxes(target, first, count), focus));
@@ -42,16 +42,16 @@ void for_each_vector(In pred, In target, Focus focus, int threads, const Body& b
 
 }  // namespace
 
-void focal_ciou_forward(In pred, In target, Focus focus, Out loss, int threads) {
-  for_each_vector(pred, target, focus, threads,
+void focal_ciou_forward(In pred, In target, Focus focus, Out loss, Schedule schedule) {
+  for_each_vector(pred, target, focus, schedule,
                   [&](Index first, Index count, const FocalCiou<Vec>& pairs)
                       RSFAST_LAMBDA { store(loss.as() + first, pairs.loss(), count); });
 }
 
 // d_loss has a stride of 1, or of 0 if it was expanded.
 void focal_ciou_backward(In d_loss, In pred, In target, Focus focus, Out d_pred, Out d_target,
-                         int threads) {
-  for_each_vector(pred, target, focus, threads,
+                         Schedule schedule) {
+  for_each_vector(pred, target, focus, schedule,
                   [&](Index first, Index count, const FocalCiou<Vec>& pairs) RSFAST_LAMBDA {
                     const Vec d =
                         d_loss.stride[0] ? load(d_loss.as() + first, count) : splat(*d_loss.as());

@@ -2,8 +2,8 @@
 // has checked them. The structs' parameters and statistics are contiguous float32.
 #pragma once
 
-#include "common/focal_ciou.h"
-#include "common/tensor.h"
+#include "common/detection_loss.h"
+#include "common/mosaic.h"
 
 namespace rsfast {
 
@@ -15,6 +15,12 @@ struct Norm {
   Tensor weight, bias, mean, variance;  // without a mean and variance, the batch's are used
 };
 
+// A norm's buffers, in their own dtypes, for the kernel to update. They may all be None.
+struct Running {
+  Tensor mean, variance, batches;
+  float momentum;
+};
+
 struct PfemParameters {
   Norm norms[3];  // of x and of the two branches
   Tensor gate_weight, gate_bias;
@@ -24,13 +30,14 @@ struct PfemSaved {
   Tensor moments, pooled, peaks;
 };
 
-template <class T>
-struct Three {
-  T item[3];
-};
-
-// A dense tensor that Python has just allocated, for the kernel to fill.
+// Memory that Python has just allocated, for the kernel to fill.
 struct Output : Tensor {};
+
+// Tasks run in the order 0, step, 2 step ... around their number. Tests set a large prime.
+struct Schedule {
+  int threads;
+  Index step;
+};
 
 using In = const Tensor&;
 using Out = const Output&;
@@ -46,13 +53,21 @@ using PfemForward = void(const Three<Tensor>& maps, const PfemParameters&, const
                          Out y, const PfemSaved&, int threads);
 using PfemBackward = void(In dy, const Three<Tensor>& maps, const PfemParameters&, const PfemSaved&,
                           const Three<Output>& d_maps, Out d_parameters, int threads);
-using PfemBranchesForward = void(In x, In weight1x1, In weight3x3, Out first, Out second,
+using NormActForward = void(In x, const Norm&, In residual, float eps, const Running&, Out y,
+                            Out moments, int threads);
+using NormActBackward = void(In dy, In x, const Norm&, In moments, bool fixed, Out dx, Out d_parameters,
+                             int threads);
+using ConvolutionForward = void(In x, In weight, In bias, int stride, Out y, int threads);
+using ConvolutionBackward = void(In dy, In x, In weight, int stride, Out dx, Out d_weight,
                                  int threads);
-using PfemBranchesBackward = void(In d_first, In d_second, In x, In weight1x1, In weight3x3, Out dx,
-                                  Out d_weight1x1, Out d_weight3x3, int threads);
-using FocalCiouForward = void(In pred, In target, Focus, Out loss, int threads);
-using FocalCiouBackward = void(In d_loss, In pred, In target, Focus, Out d_pred, Out d_target,
-                               int threads);
+using WinogradForward = void(In x, In weight, Out y, int threads);
+using WinogradBackward = void(In dy, In x, In weight, Out dx, Out d_weight, int threads);
+using FocalCiouForward = void(In pred, In target, Focus, Out loss, Schedule);
+using FocalCiouBackward = void(In d_loss, In pred, In target, Focus, Out d_pred, Out d_target, Schedule);
+using DetectionLossForward = void(const DetectionLoss&, Schedule);
+using DetectionLossBackward = void(const LossGradient&, Schedule);
+using PaintMosaic = void(const Mosaic&, Schedule);
+using SumMaps = void(const Few<Tensor, 4>& maps, Out total, int threads);
 using SuppressOverlaps = Index(In boxes, In labels, float iou_threshold, Out kept);
 
 #define RSFAST_CPU_KERNELS(X)                     \
@@ -62,10 +77,18 @@ using SuppressOverlaps = Index(In boxes, In labels, float iou_threshold, Out kep
   X(AttentionBackward, attention_backward)        \
   X(PfemForward, pfem_forward)                    \
   X(PfemBackward, pfem_backward)                  \
-  X(PfemBranchesForward, pfem_branches_forward)   \
-  X(PfemBranchesBackward, pfem_branches_backward) \
+  X(NormActForward, norm_act_forward) \
+  X(NormActBackward, norm_act_backward) \
+  X(ConvolutionForward, convolution_forward) \
+  X(ConvolutionBackward, convolution_backward) \
+  X(WinogradForward, winograd_forward) \
+  X(WinogradBackward, winograd_backward) \
   X(FocalCiouForward, focal_ciou_forward)         \
   X(FocalCiouBackward, focal_ciou_backward)       \
+  X(DetectionLossForward, detection_loss_forward) \
+  X(DetectionLossBackward, detection_loss_backward) \
+  X(PaintMosaic, mosaic) \
+  X(SumMaps, sum_maps) \
   X(SuppressOverlaps, suppress_overlaps)
 
 #define RSFAST_DECLARE(Signature, name) Signature name;
@@ -76,6 +99,9 @@ namespace avx2 {
 RSFAST_CPU_KERNELS(RSFAST_DECLARE)
 }
 namespace avx512 {
+RSFAST_CPU_KERNELS(RSFAST_DECLARE)
+}
+namespace avx512bf16 {
 RSFAST_CPU_KERNELS(RSFAST_DECLARE)
 }
 #undef RSFAST_DECLARE

@@ -19,6 +19,14 @@ struct Matrix {
   }
 };
 
+// One index along dimension 0 or 1 of a weight, as (taps, the other dimension). The taps must be
+// evenly spaced, as they are in both memory formats.
+inline Matrix taps_of(const Tensor& weight, int dimension, Index index) {
+  const Index *size = weight.size, *stride = weight.stride;
+  return {weight.data,      weight.dtype, index * stride[dimension], size[2] * size[3],
+          size[!dimension], stride[3],    stride[!dimension]};
+}
+
 // Scratch rows are `pitch` apart and hold whole vectors: lanes past the last column become zero.
 void read_matrix(const Matrix& from, float* to, Index pitch);
 

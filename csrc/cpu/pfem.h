@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/silu.h"
 #include "cpu/tiling.h"
 
 namespace rsfast::RSFAST_ISA {

@@ -24,11 +24,6 @@ struct ParameterGradients {
   float* gate_bias() const { return gate_weight(channels); }
 };
 
-RSFAST_INLINE Vec through_silu(Vec dy, Vec t) {
-  const Vec s = sigmoid(t);
-  return dy * s * (1.f + t * (1.f - s));
-}
-
 template <class X, class Branch>
 void gather(const Tile& tile, In dy, const Three<Tensor>& maps, const ChannelTable& coefficients,
             const ChannelTable& table) {
@@ -40,7 +35,7 @@ void gather(const Tile& tile, In dy, const Three<Tensor>& maps, const ChannelTab
     Vec totals[kGathered] = {};
     for (Index row = s.first_row; row < s.last_row; ++row) {
       const Three<Vec> v = views.get(s, row);
-      const Vec dt = through_silu(upstream.get(s, row), sum(v));  // 0 in spare lanes, as dy is
+      const Vec dt = through_silu<X>(upstream.get(s, row), sum(v));  // 0 in spare lanes, as dy is
       totals[kTotal] += dt;
       totals[kProduct] += dt * v.item[0];
       RSFAST_UNROLL for (int m = 1; m < 3; ++m) {
@@ -66,7 +61,7 @@ void scatter(const Tile& tile, In dy, const Three<Tensor>& maps, const ChannelTa
     }
     for (Index row = s.first_row; row < s.last_row; ++row) {
       const Three<Vec> v = views.get(s, row);
-      const Vec dt = through_silu(upstream.get(s, row), sum(v));
+      const Vec dt = through_silu<X>(upstream.get(s, row), sum(v));
       RSFAST_UNROLL for (int m = 0; m < 3; ++m) {
         d[m] = sum.scale[m] * dt + (slope[m] * (v.item[m] - sum.centre[m]) + offset[m]);
       }

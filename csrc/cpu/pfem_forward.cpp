@@ -1,19 +1,12 @@
 // The PFEM gate in two passes over its maps: statistics, then the output.
+#include "cpu/moments.h"
 #include "cpu/pfem.h"
 
 namespace rsfast::RSFAST_ISA {
 namespace {
 
-// What a tile gathers. Sums are of (value - shift), with a shift taken from the tile's first row,
-// so that activations far from zero keep their accuracy.
-enum Gathered {
-  kShift,
-  kSum = kShift + 3,
-  kSquares = kSum + 3,
-  kPeak = kSquares + 3,
-  kPeakAt,
-  kGathered
-};
+// What a tile gathers: each map's moments, then these.
+enum Gathered { kPeak = 3 * kMoments, kPeakAt, kGathered };
 
 // The norm's maximum is at x's maximum, at its minimum, or everywhere, by the weight's sign.
 float sign_of(float weight) { return float((weight > 0) - (weight < 0)); }
@@ -25,49 +18,36 @@ void gather(const Tile& tile, const Three<Tensor>& maps, const ChannelTable& sig
   constexpr int kMaps = Branches ? 3 : 1;
   const MapViews<X, Branch> views(tile, maps);
   TileState<kGathered> state(tile, table);
+  start_moments(state, 0, tile, views.x);
+  if (Branches) {
+    start_moments(state, kMoments, tile, views.first);
+    start_moments(state, 2 * kMoments, tile, views.second);
+  }
   for (Index column = 0; column < tile.width; column += kLanes) {
-    const Index lanes = lesser(kLanes, tile.channels_last ? tile.width - column : tile.positions);
-    const Three<Vec> first = views.get({column, 0, 1, lanes}, 0);
-    RSFAST_UNROLL for (int m = 0; m < kMaps; ++m) {
-      const Vec v = first.item[m];
-      store(state.at(kShift + m, column),
-            tile.channels_last ? v : splat(sum_lanes(v) / float(lanes)));
-    }
     store(state.at(kPeak, column), splat(-__builtin_inff()));
   }
 
   tile.for_each_strip([&](const Strip& s) RSFAST_LAMBDA {
     const Vec sign = tile.lanes_of(signs, 0, s);
     const IntVec live = lane_numbers(Lanes{}) < int32_t(s.lanes);
-    Vec shift[kMaps], sum[kMaps] = {}, squares[kMaps] = {};
-    RSFAST_UNROLL for (int m = 0; m < kMaps; ++m) shift[m] = load(state.at(kShift + m, s.column));
+    StripMoments moments[kMaps];
+    RSFAST_UNROLL for (int m = 0; m < kMaps; ++m) moments[m].start(state, m * kMoments, s);
     Vec peak = load(state.at(kPeak, s.column)), peak_at = load(state.at(kPeakAt, s.column));
     Vec here = splat(float(s.first_row));
     for (Index row = s.first_row; row < s.last_row; ++row, here += 1.f) {
       const Three<Vec> v = views.get(s, row);
-      RSFAST_UNROLL for (int m = 0; m < kMaps; ++m) {
-        const Vec d = live ? v.item[m] - shift[m] : Vec{};
-        sum[m] += d;
-        squares[m] += d * d;
-      }
+      RSFAST_UNROLL for (int m = 0; m < kMaps; ++m) moments[m].add(v.item[m]);
       const Vec candidate = live ? v.item[0] * sign : peak;
       peak_at = candidate > peak ? here : peak_at;
       peak = at_least(peak, candidate);
     }
-    RSFAST_UNROLL for (int m = 0; m < kMaps; ++m) {
-      add_to(state.at(kSum + m, s.column), sum[m]);
-      add_to(state.at(kSquares + m, s.column), squares[m]);
-    }
+    RSFAST_UNROLL for (int m = 0; m < kMaps; ++m) moments[m].finish(state, m * kMoments, s);
     store(state.at(kPeak, s.column), peak);
     store(state.at(kPeakAt, s.column), peak_at);
   });
   if (tile.channels_last) return;
 
-  for (int m = 0; m < kMaps; ++m) {
-    state.folded(kShift + m) = *state.at(kShift + m);
-    state.fold_sum(kSum + m);
-    state.fold_sum(kSquares + m);
-  }
+  for (int m = 0; m < kMaps; ++m) fold_moments(state, m * kMoments);
   const Vec peaks = load(state.at(kPeak)), peak = largest_lane(peaks);
   const Vec positions =
       load(state.at(kPeakAt)) * float(kLanes) + __builtin_convertvector(lane_numbers(Lanes{}), Vec);
@@ -78,32 +58,13 @@ void gather(const Tile& tile, const Three<Tensor>& maps, const ChannelTable& sig
 // Merges one channel's tiles, in double, into its moments and its pooled values.
 void summarise(Index c, const Tiling& tiling, const ChannelTable& table, const Tensor& x,
                const PfemParameters& p, const Three<float>& eps, const PfemState& state) {
-  const double count = double(tiling.images * tiling.area);
   double mean_of_x = 0;
   for (int m = 0; m < 3; ++m) {
-    double mean, variance;
-    if (p.norms[m].mean.data) {
-      mean = p.norms[m].mean.as()[c];
-      variance = p.norms[m].variance.as()[c];
-    } else {
-      const double origin = table.at(0, kShift + m)[c];
-      double sum = 0, squares = 0;
-      for (Index image = 0, slot = 0; image < tiling.images; ++image) {
-        for (Index chunk = 0; chunk < tiling.chunks; ++chunk, ++slot) {
-          const double shift = table.at(slot, kShift + m)[c] - origin;
-          const double own = table.at(slot, kSum + m)[c];
-          const double moved = own + shift * double(tiling.positions_in(chunk));
-          sum += moved;
-          squares += table.at(slot, kSquares + m)[c] + shift * (own + moved);
-        }
-      }
-      mean = origin + sum / count;
-      variance = at_least(squares - sum * sum / count, 0.) / count;
-    }
-    if (m == 0) mean_of_x = mean;
-    state.mean(m)[c] = float(mean);
-    state.unbiased_variance(m)[c] = float(variance * count / at_least(count - 1, 1.));
-    state.rstd(m)[c] = float(1 / __builtin_sqrt(variance + eps.item[m]));
+    const ChannelMoments found(p.norms[m], tiling, table, m * kMoments, c);
+    if (m == 0) mean_of_x = found.mean;
+    state.mean(m)[c] = float(found.mean);
+    state.unbiased_variance(m)[c] = found.unbiased_variance();
+    state.rstd(m)[c] = found.rstd(eps.item[m]);
   }
 
   const float weight = p.norms[0].weight.as()[c], bias = p.norms[0].bias.as()[c];
@@ -141,8 +102,7 @@ void activate(const Tile& tile, const Three<Tensor>& maps, const ChannelTable& c
   tile.for_each_strip([&](const Strip& s) RSFAST_LAMBDA {
     const BranchSum sum(tile, coefficients, s);
     for (Index row = s.first_row; row < s.last_row; ++row) {
-      const Vec t = sum(views.get(s, row));
-      output.set(s, row, t / (1.f + pow2(t * -kLog2E)));
+      output.set(s, row, silu<X>(sum(views.get(s, row))));
     }
   });
 }

@@ -11,18 +11,19 @@ class Prefetcher {
 
   // `runs` of `bytes` each, `stride` bytes apart.
   void add(const void* start, Index runs, Index bytes, Index stride) {
+    if (stride == bytes) bytes *= runs, runs = 1;
     const Index run_lines = divide_up(bytes, kLine);
     regions_[count_++] = {static_cast<const char*>(start), runs, run_lines, stride, 0};
     lines_ += runs * run_lines;
   }
 
   // Spreads the regions over this many calls of step().
-  void pace(Index steps) { lines_ = divide_up(lines_, steps); }
+  void pace(Index steps) { lines_a_step_ = divide_up(lines_, steps); }
 
   RSFAST_INLINE void step() {
     if (current_ == count_) return;
     Region r = regions_[current_];
-    for (Index i = lines_; i > 0 && r.runs > 0; --i) {
+    for (Index i = lines_a_step_; i > 0 && r.runs > 0; --i) {
       __builtin_prefetch(r.run + r.line * kLine, 0, 2);
       if (++r.line == r.run_lines) r.line = 0, r.run += r.stride, --r.runs;
     }
@@ -36,7 +37,7 @@ class Prefetcher {
     const char* run;
     Index runs, run_lines, stride, line;
   } regions_[3];
-  Index count_ = 0, current_ = 0, lines_ = 0;
+  Index count_ = 0, current_ = 0, lines_ = 0, lines_a_step_ = 0;
 };
 
 }  // namespace rsfast::RSFAST_ISA

@@ -25,17 +25,22 @@ struct Arena {
 };
 inline thread_local Arena arena;
 
-// A zeroed array that starts on a cache line. Buffers end in the reverse order of their making.
+// TUNE
+inline Index tune(int i, Index d) { static Index v[16] = {}; static bool init = [] { for (int j = 0; j < 16; ++j) { char n[4] = {'T', char('A' + j), 0}; const char* e = std::getenv(n); v[j] = e ? std::atol(e) : -1; } return true; }(); (void)init; return v[i] < 0 ? d : v[i]; }
+enum Contents { kZeros, kUnset };
+
+// An array that starts on a cache line. Buffers end in the reverse order of their making.
 template <class T = float>
 class Buffer {
  public:
-  explicit Buffer(Index count) : mark_(arena.used) {
+  explicit Buffer(Index count, Contents contents = kZeros) : mark_(arena.used) {
     const size_t bytes = size_t(count) * sizeof(T) + kLine - 1;
     void* block;
     if (arena.memory && bytes <= Arena::kBytes - mark_) {
-      block = std::memset(arena.memory + mark_, 0, bytes);
+      block = arena.memory + mark_;
+      if (contents == kZeros) std::memset(block, 0, bytes);
       arena.used += bytes;
-    } else if (!(block = heap_ = std::calloc(bytes, 1))) {
+    } else if (!(block = heap_ = contents == kZeros ? std::calloc(bytes, 1) : std::malloc(bytes))) {
       throw std::bad_alloc();
     }
     data_ = reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(block) + kLine - 1) & -kLine);

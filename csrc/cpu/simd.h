@@ -10,10 +10,7 @@
 #include <cstring>
 #include <utility>
 
-#include "common/math.h"
-
-#define RSFAST_LAMBDA __attribute__((always_inline))
-#define RSFAST_UNROLL _Pragma("GCC unroll 16")
+#include "common/team.h"
 
 namespace rsfast::RSFAST_ISA {
 
@@ -95,8 +92,12 @@ RSFAST_INLINE ShortVec narrow(BitsVec v) {
 RSFAST_INLINE Vec decode(ShortVec v, BFloat16) { return Vec(widen(v) << 16); }
 
 RSFAST_INLINE ShortVec encode(Vec v, BFloat16) {
+#if defined(__AVX512BF16__)
+  return ShortVec(_mm512_cvtneps_pbh(v));  // values under 2^-126 become 0
+#else
   const BitsVec bits = BitsVec(v), rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
   return narrow(v == v ? rounded : BitsVec{} + 0x7fc0);
+#endif
 }
 
 RSFAST_INLINE Vec decode(ShortVec v, Float16) {

@@ -28,17 +28,31 @@ class ChannelTable {
 // Some rows of one vector-wide column of a tile.
 struct Strip {
   Index column, first_row, last_row, lanes;
+
+  // Calls use(row, compute(row)), several rows at a time. Their instructions then interleave, where
+  // one row's long chain would leave the arithmetic units waiting.
+  template <class Compute, class Use>
+  RSFAST_INLINE void for_each_row(Compute&& compute, Use&& use) const {
+    constexpr int kRows = kLanes == 16 ? 4 : 2;
+    Index row = first_row;
+    for (; row + kRows <= last_row; row += kRows) {
+      Vec values[kRows];
+      RSFAST_UNROLL for (int i = 0; i < kRows; ++i) values[i] = compute(row + i);
+      RSFAST_UNROLL for (int i = 0; i < kRows; ++i) use(row + i, values[i]);
+    }
+    for (; row < last_row; ++row) use(row, compute(row));
+  }
 };
 
 template <class T>
 struct TileView {
   T* data;
-  Index row_stride;
+  Index row_stride, rows_ahead;
   bool exceeds_cache;
 
   RSFAST_INLINE Vec get(const Strip& s, Index row) const {
     const T* p = data + row * row_stride + s.column;
-    __builtin_prefetch(reinterpret_cast<const char*>(p) + 2048);  // the hardware stops at a page
+    __builtin_prefetch(p + rows_ahead * row_stride);  // the hardware stops at a page
     return load(p, s.lanes);
   }
   RSFAST_INLINE void set(const Strip& s, Index row, Vec v) const {
@@ -47,32 +61,34 @@ struct TileView {
   }
 };
 
-inline Index position_stride(const Tensor& map) { return map.stride[map.size[3] > 1 ? 3 : 2]; }
-
 struct Tile {
   bool channels_last, exceeds_cache;
   Index image, channel, position;  // of the first element
   Index slot;                      // image * chunks + chunk
   Index positions, width;
 
+  // Short strips keep the walk close to memory order, which the prefetchers follow.
+  Index short_height() const { return greater(tune(9,4), tune(10,256) / width / 4 * 4); }
+
   template <class T>
   RSFAST_INLINE TileView<T> view(const Tensor& map) const {
     const Index step = position_stride(map);
     return {map.as<T>() + image * map.stride[0] + channel * map.stride[1] + position * step,
-            channels_last ? step : kLanes, exceeds_cache};
+            channels_last ? step : kLanes, greater(2 * short_height(), tune(11,2048) / sizeof(T) / width), exceeds_cache};
   }
 
-  // A value per channel of this tile's image, in the lanes of a strip.
-  RSFAST_INLINE Vec lanes_of(const ChannelTable& table, int quantity, const Strip& s) const {
-    const float* values = table.at(image, quantity);
+  // A value per channel, or per channel of this tile's image, in the lanes of a strip.
+  RSFAST_INLINE Vec lanes_of(const float* values, const Strip& s) const {
     return channels_last ? load(values + s.column) : splat(values[channel]);
+  }
+  RSFAST_INLINE Vec lanes_of(const ChannelTable& table, int quantity, const Strip& s) const {
+    return lanes_of(table.at(image, quantity), s);
   }
 
   template <class Body>
   RSFAST_INLINE void for_each_strip(Body&& body) const {
     const Index rows = channels_last ? positions : positions / kLanes;
-    // Short strips keep the walk close to memory order, which the prefetchers follow.
-    const Index height = channels_last ? greater(4, 256 / width) : rows;
+    const Index height = channels_last ? short_height() : rows;
     const Index rest = channels_last ? width % kLanes : positions % kLanes;
     const Index whole = channels_last ? width - rest : kLanes;
     for (Index top = 0; top < rows; top += height) {
@@ -121,12 +137,12 @@ struct Tiling {
   const bool channels_last;
   const Index chunk_size, chunks;  // each image's positions are cut into chunks
 
-  // `dense` is a map that the op allocated, in the layout that all its maps share.
-  explicit Tiling(const Tensor& dense)
-      : images(dense.size[0]),
-        channels(dense.size[1]),
-        area(dense.size[2] * dense.size[3]),
-        channels_last(dense.stride[1] == 1 && channels > 1),
+  // `result` is in the layout that all the op's maps share.
+  explicit Tiling(const Tensor& result)
+      : images(result.size[0]),
+        channels(result.size[1]),
+        area(result.size[2] * result.size[3]),
+        channels_last(result.stride[1] == 1 && channels > 1),
         chunk_size(
             round_up(divide_up(area, divide_up(area, kMostRows * (channels_last ? 1 : kLanes))))),
         chunks(divide_up(area, chunk_size)) {}

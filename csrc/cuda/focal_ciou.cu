@@ -1,39 +1,22 @@
 // Focal-CIoU on contiguous (N, 4) boxes, one pair to a thread.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_runtime.h>
-
-#include <stdexcept>
-
-#include "cuda/launchers.h"
+#include "cuda/team.cuh"
 
 namespace rsfast::cuda {
 namespace {
 
-constexpr int kThreads = 128;
-
-// Calls body(pointer) with the corners of one box, in their own type.
-template <class Body>
-__device__ __forceinline__ void with_corners(const Tensor& boxes, Index box, Body body) {
-  if (boxes.dtype == DType::kFloat32) {
-    body(boxes.as<float>() + 4 * box);
-  } else if (boxes.dtype == DType::kBFloat16) {
-    body(boxes.as<__nv_bfloat16>() + 4 * box);
-  } else {
-    body(boxes.as<__half>() + 4 * box);
-  }
-}
-
 __device__ __forceinline__ Box<float> load_box(const Tensor& boxes, Index index) {
   Box<float> box;
-  with_corners(boxes, index,
-               [&](auto* p) { box = {float(p[0]), float(p[1]), float(p[2]), float(p[3])}; });
+  with_data(boxes, [&](auto* data) {
+    const auto* p = data + 4 * index;
+    box = {float(p[0]), float(p[1]), float(p[2]), float(p[3])};
+  });
   return box;
 }
 
 __device__ __forceinline__ void store_box(const Tensor& boxes, Index index, const Box<float>& box) {
   if (!boxes.data) return;
-  with_corners(boxes, index, [&](auto* p) {
+  with_data(boxes, [&](auto* data) {
+    auto* p = data + 4 * index;
     p[0] = box.x1;
     p[1] = box.y1;
     p[2] = box.x2;
@@ -41,37 +24,21 @@ __device__ __forceinline__ void store_box(const Tensor& boxes, Index index, cons
   });
 }
 
-__device__ __forceinline__ Index pair_index() { return Index(blockIdx.x) * kThreads + threadIdx.x; }
-
 __global__ void forward_kernel(Tensor pred, Tensor target, Focus focus, Tensor loss) {
-  const Index i = pair_index();
+  const Index i = thread_index();
   if (i >= pred.size[0]) return;
   loss.as()[i] = FocalCiou<float>(load_box(pred, i), load_box(target, i), focus).loss();
 }
 
 __global__ void backward_kernel(Tensor d_loss, Tensor pred, Tensor target, Focus focus,
                                 Tensor d_pred, Tensor d_target) {
-  const Index i = pair_index();
+  const Index i = thread_index();
   if (i >= pred.size[0]) return;
   Box<float> of_pred, of_target;
   FocalCiou<float>(load_box(pred, i), load_box(target, i), focus)
       .backward(d_loss.as()[i * d_loss.stride[0]], of_pred, of_target);
   store_box(d_pred, i, of_pred);
   store_box(d_target, i, of_target);
-}
-
-void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
-}
-
-// Python has made the device current. Setting it again binds its context to a new thread.
-template <class... Arguments>
-void launch(void (*kernel)(Arguments...), Index pairs, Stream stream, Arguments... arguments) {
-  if (pairs == 0) return;
-  check(cudaSetDevice(stream.device));
-  const unsigned blocks = unsigned((pairs + kThreads - 1) / kThreads);
-  kernel<<<blocks, kThreads, 0, reinterpret_cast<cudaStream_t>(stream.handle)>>>(arguments...);
-  check(cudaGetLastError());
 }
 
 }  // namespace

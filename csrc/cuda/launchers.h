@@ -1,7 +1,8 @@
 // The CUDA kernels' entry points. They take the same tensors as their CPU twins.
 #pragma once
 
-#include "common/focal_ciou.h"
+#include "common/detection_loss.h"
+#include "common/mosaic.h"
 
 namespace rsfast::cuda {
 
@@ -17,5 +18,8 @@ void focal_ciou_forward(const Tensor& pred, const Tensor& target, Focus, const T
                         Stream);
 void focal_ciou_backward(const Tensor& d_loss, const Tensor& pred, const Tensor& target, Focus,
                          const Tensor& d_pred, const Tensor& d_target, Stream);
+void detection_loss_forward(const DetectionLoss&, Stream);
+void detection_loss_backward(const LossGradient&, Stream);
+void mosaic(const Mosaic&, Stream);
 
 }  // namespace rsfast::cuda

@@ -29,8 +29,13 @@ def train(
     imgsz: Annotated[int, Option(help="The long side that images are resized to.")] = 640,
     batch: Annotated[int, Option(help="Images for each update.")] = 16,
     device: Device = None,
-    precision: Annotated[str, Option(help="auto, float32 or bfloat16.")] = "auto",
+    precision: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto",
     seed: Annotated[int, Option(help="Of the initial weights and the augmentation.")] = 0,
+    cache: Annotated[
+        float | None,
+        Option(help="GB of decoded images to keep.", show_default="4, or a quarter of a GPU's free memory"),
+    ] = None,
+    graphs: Annotated[bool, Option(help="On a GPU, replay each step from a CUDA graph.")] = True,
     out: Annotated[
         Path | None, Option(help="The run's folder.", show_default="new, in runs/")
     ] = None,
@@ -47,6 +52,8 @@ def train(
         device=device,
         precision=precision,
         seed=seed,
+        cache=cache,
+        graphs=graphs,
         out=out,
     )
     if json:

@@ -60,12 +60,11 @@ def bench(
     json: Json = False,
 ) -> None:
     """Time the ops or a detector, fused beside plain PyTorch."""
-    from rsfast.diagnostics.machine import describe_machine, keep_freed_memory
+    from rsfast.diagnostics.machine import describe_machine
     from rsfast.diagnostics.speed import compare, plan
     from rsfast.ops.devices import resolve_device
 
     where = resolve_device(device)
-    keep_freed_memory()
     precision = precision or ("float16" if where.type == "cuda" else "float32")
     machine, found = {**describe_machine(where), "precision": precision}, []
     for case, setting in plan(model, batch, imgsz, where, precision):

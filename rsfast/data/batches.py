@@ -2,64 +2,59 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rsfast.data.augment import Labelled, augment
+from rsfast import ops
+from rsfast.data.augment import Source, plan_mosaics
 from rsfast.data.dataset import Sample
-from rsfast.data.images import fit_long_side, read_image, to_batch
+from rsfast.data.images import BANDS, PADDING
+from rsfast.data.pool import ImagePool, default_budget
+from rsfast.data.workers import map_batches
+from rsfast.ops.devices import staged
 
-CACHE_BYTES = 4 << 30  # images beyond this are decoded each time
+# An image's three partners in its mosaic come from this many batches, the latest being its own.
+# So data that the cache cannot hold is decoded once an epoch, and not four times.
+PARTNER_BATCHES = 8
 
 
 class TrainingBatches:
     def __init__(
-        self, samples: Sequence[Sample], imgsz: int, batch: int, seed: int, device: torch.device
+        self,
+        samples: Sequence[Sample],
+        imgsz: int,
+        batch: int,
+        seed: int,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        cache_bytes: int | None = None,
     ) -> None:
-        self.samples, self.imgsz, self.seed, self.device = samples, imgsz, seed, device
+        self.imgsz, self.seed, self.device, self.dtype = imgsz, seed, device, dtype
         self.count = -(-len(samples) // batch)
-        self.cached = min(len(samples), CACHE_BYTES // (4 * imgsz * imgsz))
-        self.cache: dict[int, Labelled] = {}
+        budget = default_budget(device) if cache_bytes is None else cache_bytes
+        self.pool = ImagePool(samples, imgsz, PARTNER_BATCHES * batch, device, budget)
 
     def __len__(self) -> int:
         return self.count
 
     def epoch(self, number: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Images (B, 3, imgsz, imgsz) and targets (T, 6), on the device."""
-        order = np.random.default_rng([self.seed, number]).permutation(len(self.samples))
-        # A GPU trains while the next batches are made. On a CPU that would stall the kernels.
-        ahead = 2 if self.device.type == "cuda" else 0
-        pending: deque[list[Future[Labelled]]] = deque()
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            # Near-equal batches, since a small last one would disturb the batch norms.
-            for indices in np.array_split(order, self.count):
-                pending.append([pool.submit(self._augmented, number, int(i)) for i in indices])
-                if len(pending) > ahead:
-                    yield self._collate(pending.popleft())
-            yield from map(self._collate, pending)
-
-    def _labelled(self, index: int) -> Labelled:
-        if index in self.cache:
-            return self.cache[index]
-        sample = self.samples[index]
-        source = read_image(sample.image)
-        image = fit_long_side(source, self.imgsz)
-        boxes = sample.boxes * np.tile(np.divide(image.size, source.size), 2)
-        labelled = image, np.hstack([sample.labels[:, None], boxes])
-        if index < self.cached:
-            self.cache[index] = labelled
-        return labelled
-
-    def _augmented(self, epoch: int, index: int) -> Labelled:
-        rng = np.random.default_rng([self.seed, epoch, index + 1])
-        members = rng.permutation([index, *rng.integers(len(self.samples), size=3)])
-        return augment([self._labelled(int(i)) for i in members], self.imgsz, rng)
-
-    def _collate(self, futures: list[Future[Labelled]]) -> tuple[Tensor, Tensor]:
-        images, rows = zip(*(future.result() for future in futures), strict=True)
-        targets = np.concatenate([np.insert(r, 0, i, axis=1) for i, r in enumerate(rows)])
-        pixels = np.stack([np.asarray(image) for image in images])
-        return to_batch(pixels, self.device), torch.from_numpy(targets).float().to(self.device)
+        pool, rng = self.pool, np.random.default_rng([self.seed, number])
+        # Near-equal batches, since a small last one would disturb the batch norms.
+        batches = [b.tolist() for b in np.array_split(rng.permutation(len(pool.samples)), len(self))]
+        uncached = [[index for index in batch if index not in pool.cached] for batch in batches]
+        recent: deque[Source] = deque(maxlen=pool.ring)
+        for batch, decoded in zip(batches, map_batches(pool.decode, uncached, self.device), strict=True):
+            stored = {image.number: pool.store(image) for image in decoded}
+            recent.extend(stored.get(index) or pool.cached[index] for index in batch)
+            own = np.arange(len(recent) - len(batch), len(recent))
+            members = np.column_stack([own, rng.integers(len(recent), size=(len(batch), 3))])
+            sources = [recent[i] for i in rng.permuted(members, axis=1).flat]
+            patches, colours, targets = (
+                staged(array, torch.float32, self.device).to(self.device, non_blocking=True)
+                for array in plan_mosaics(sources, self.imgsz, rng)
+            )
+            shape = (BANDS, self.imgsz, self.imgsz)
+            yield ops.mosaic(pool.pixels, patches, colours, shape, PADDING, self.dtype), targets

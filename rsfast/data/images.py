@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image, ImageMode, ImageOps
 
 from rsfast.files import StrPath
@@ -13,7 +12,7 @@ from rsfast.files import StrPath
 ImageSource = StrPath | Image.Image | np.ndarray
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
-PADDING = (114, 114, 114)
+BANDS, PADDING = 3, 114
 
 
 def list_files(folder: Path, suffixes: tuple[str, ...] = SUFFIXES) -> list[Path]:
@@ -51,7 +50,7 @@ def read_image(source: ImageSource) -> Image.Image:
         return _upright_rgb(source)
     if not isinstance(source, np.ndarray):
         with _opened(source) as image:
-            return _upright_rgb(image)
+            return _upright_rgb(image, in_place=True)
     bands = source.shape[2:]
     is_image = source.ndim >= 2 and source.size > 0 and bands in ((), (1,), (3,), (4,))
     if source.dtype != np.uint8 or not is_image:
@@ -62,10 +61,14 @@ def read_image(source: ImageSource) -> Image.Image:
     return _upright_rgb(Image.fromarray(source[..., 0] if bands == (1,) else source))
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
+def _upright_rgb(image: Image.Image, *, in_place: bool = False) -> Image.Image:
     if _is_deep(image):
         raise ValueError("The image has more than 8 bits a band. Scale it to 8 bits first.")
-    return ImageOps.exif_transpose(image).convert("RGB")
+    if in_place:  # copies would take as long as the decoding
+        ImageOps.exif_transpose(image, in_place=True)
+    else:
+        image = ImageOps.exif_transpose(image)
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _is_deep(image: Image.Image) -> bool:
@@ -80,8 +83,3 @@ def _is_deep(image: Image.Image) -> bool:
 def fit_long_side(image: Image.Image, size: int) -> Image.Image:
     width, height = (max(1, round(side * size / max(image.size))) for side in image.size)
     return image.resize((width, height), Image.Resampling.BILINEAR)
-
-
-def to_batch(pixels: np.ndarray, device: torch.device) -> torch.Tensor:
-    """uint8 (B, H, W, 3) -> channels-last float32 (B, 3, H, W) in 0..1."""
-    return torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2).float().div_(255)

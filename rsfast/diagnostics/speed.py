@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from rsfast.diagnostics.cases import FORMATS, TARGET_CASES, Case, laid_out, model_case
 from rsfast.ops import use_backend
 from rsfast.ops.devices import DTYPES, seeded
+from rsfast.training.tuning import keeping_freed_memory
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,8 @@ class Contender:
         return sum(storages.values())
 
 
+# Page faults come and go with the heap's history, and cost eager PyTorch more than the kernels.
+@keeping_freed_memory()
 def race(contenders: Mapping[str, Contender], seconds: float) -> dict[str, float]:
     """Each contender's median milliseconds, over five turns that take about `seconds` in all."""
     for contender in contenders.values():

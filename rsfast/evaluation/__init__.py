@@ -1,5 +1,6 @@
-"""Mean average precision by COCO's protocol."""
+"""Mean average precision, by COCO's protocol."""
 
-from rsfast.evaluation.metrics import Metrics, evaluate, evaluate_samples
+from rsfast.evaluation.metrics import Metrics, score
+from rsfast.evaluation.validation import Validation, evaluate
 
-__all__ = ["Metrics", "evaluate", "evaluate_samples"]
+__all__ = ["Metrics", "Validation", "evaluate", "score"]

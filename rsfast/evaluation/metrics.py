@@ -1,4 +1,4 @@
-"""Runs a detector over labelled images and scores it with faster-coco-eval."""
+"""Scores detections with faster-coco-eval."""
 
 import re
 from collections.abc import Sequence
@@ -6,13 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from faster_coco_eval import COCO, COCOeval_faster
 
-from rsfast.data import Sample, open_dataset
-from rsfast.files import StrPath
-from rsfast.inference import Detections, Detector
-
-LOWEST_SCORE = 0.001
+from rsfast.data import Sample
+from rsfast.inference import Detections
 
 
 @dataclass(frozen=True)
@@ -34,27 +30,10 @@ class Metrics:
     classes: dict[str, ClassMetrics]
 
 
-def evaluate(detector: Detector, data: StrPath, split: str | None = None) -> Metrics:
-    """Score a detector on a split: by default the validation list, or every image without lists."""
-    dataset = open_dataset(data)
-    dataset.warn_of_problems()
-    return evaluate_samples(detector, dataset.split(split), dataset.names)
-
-
-def evaluate_samples(
-    detector: Detector, samples: Sequence[Sample], names: Sequence[str]
-) -> Metrics:
-    if not {*map(_plain, names)} & {*map(_plain, detector.names)}:
-        raise ValueError(
-            f"The model's classes ({', '.join(detector.names)}) include none of the data's "
-            f"({', '.join(names)})."
-        )
-    found = [detector.predict(sample.image, conf=LOWEST_SCORE) for sample in samples]
-    return score(found, samples, names)
-
-
 def score(found: Sequence[Detections], samples: Sequence[Sample], names: Sequence[str]) -> Metrics:
     """Classes are matched by name. Detections of a class that the data lacks are left out."""
+    from faster_coco_eval import COCO, COCOeval_faster  # slow to import, and needed only here
+
     require_boxes(samples)
     counts = np.bincount(np.concatenate([s.labels for s in samples]), minlength=len(names))
     cap = max(300, 3 * max(len(sample.labels) for sample in samples))  # never cuts a dense scene
@@ -74,7 +53,7 @@ def score(found: Sequence[Detections], samples: Sequence[Sample], names: Sequenc
                 )
                 claims += [_annotation(image, index, box, score=value) for box, value in pairs]
 
-    both = (_coco(annotations, len(samples), names) for annotations in (truth, claims))
+    both = (COCO(_coco(annotations, len(samples), names)) for annotations in (truth, claims))
     evaluator = COCOeval_faster(*both, "bbox", print_function=lambda *_, **__: None)
     evaluator.params.maxDets = [cap]
     evaluator.evaluate()
@@ -97,6 +76,14 @@ def require_boxes(samples: Sequence[Sample]) -> None:
         raise ValueError(f"None of the {len(samples)} images to validate on has a labelled box.")
 
 
+def require_common_class(known: Sequence[str], names: Sequence[str]) -> None:
+    if not {*map(_plain, names)} & {*map(_plain, known)}:
+        raise ValueError(
+            f"The model's classes ({', '.join(known)}) include none of the data's "
+            f"({', '.join(names)})."
+        )
+
+
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
@@ -107,11 +94,9 @@ def _annotation(image: int, label: int, box: list[float], **extra: float) -> dic
     return {"image_id": image + 1, "category_id": label + 1, "iscrowd": 0, **geometry, **extra}
 
 
-def _coco(annotations: list[dict[str, Any]], images: int, names: Sequence[str]) -> COCO:
-    return COCO(
-        {
-            "images": [{"id": i + 1} for i in range(images)],
-            "categories": [{"id": i + 1, "name": name} for i, name in enumerate(names)],
-            "annotations": [{"id": i + 1, **a} for i, a in enumerate(annotations)],
-        }
-    )
+def _coco(annotations: list[dict[str, Any]], images: int, names: Sequence[str]) -> dict[str, Any]:
+    return {
+        "images": [{"id": i + 1} for i in range(images)],
+        "categories": [{"id": i + 1, "name": name} for i, name in enumerate(names)],
+        "annotations": [{"id": i + 1, **a} for i, a in enumerate(annotations)],
+    }

@@ -1,13 +1,15 @@
 """A trained model with its preprocessing and non-maximum suppression."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from rsfast.data.images import PADDING, ImageSource, fit_long_side, read_image, to_batch
+from rsfast.data.images import BANDS, PADDING, ImageSource, fit_long_side, read_image
 from rsfast.files import StrPath
 from rsfast.models.detector import STRIDES
 from rsfast.models.weights import Weights, load_weights
@@ -33,11 +35,22 @@ class Detections:
         return list(zip(self.boxes.tolist(), self.scores.tolist(), names, strict=True))
 
 
+class Prepared(NamedTuple):
+    """An image as the model takes it: scaled, then padded to a multiple of the largest stride."""
+
+    pixels: np.ndarray  # (H, W, 3) uint8
+    source_size: tuple[int, int]
+    scaled_size: tuple[int, int]
+
+
 class Detector:
     def __init__(self, weights: Weights) -> None:
         self.model, self.names, self.imgsz = weights.model.eval(), weights.names, weights.imgsz
 
-    @torch.no_grad()
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
     def predict(self, source: ImageSource, conf: float = 0.25, iou: float = 0.7) -> Detections:
         """Find every object that scores above `conf`, in a path, a PIL image or a uint8 RGB array.
 
@@ -45,21 +58,32 @@ class Detector:
         """
         if not (0 <= conf <= 1 and 0 <= iou <= 1):
             raise ValueError(f"conf and iou must be between 0 and 1, not {conf} and {iou}.")
+        return self.detect([self.prepare(source)], conf, iou)[0]
+
+    def prepare(self, source: ImageSource) -> Prepared:
+        """Any thread may call this."""
         image = read_image(source)
         scaled = fit_long_side(image, self.imgsz)
         width, height = (side + -side % STRIDES[-1] for side in scaled.size)
-        padded = Image.new("RGB", (width, height), PADDING)
+        padded = Image.new("RGB", (width, height), (PADDING,) * BANDS)
         padded.paste(scaled)
-        device = next(self.model.parameters()).device
-        output = self.model(to_batch(np.array(padded)[None], device))[0].cpu()
-        if not output.isfinite().all():
-            raise ValueError("The model's outputs are not finite, so its weights are damaged.")
+        return Prepared(np.asarray(padded), image.size, scaled.size)
 
+    @torch.no_grad()
+    def detect(self, images: Sequence[Prepared], conf: float, iou: float = 0.7) -> list[Detections]:
+        """For images of one padded size, as one batch."""
+        pixels = torch.from_numpy(np.stack([image.pixels for image in images])).to(self.device)
+        outputs = self.model(pixels.permute(0, 3, 1, 2).float().div_(255)).cpu()
+        if not outputs.isfinite().all():
+            raise ValueError("The model's outputs are not finite, so its weights are damaged.")
+        return [self._select(*pair, conf, iou) for pair in zip(outputs, images, strict=True)]
+
+    def _select(self, output: Tensor, image: Prepared, conf: float, iou: float) -> Detections:
         scores, labels = output[4:].max(0)
         centres, sizes = output[:2].T, output[2:4].T
-        limits = torch.tensor(image.size * 2, dtype=torch.float32)
+        limits = torch.tensor(image.source_size * 2, dtype=torch.float32)
         boxes = torch.cat([centres - sizes / 2, centres + sizes / 2], dim=1)
-        boxes = (boxes * (limits / torch.tensor(scaled.size * 2))).clamp(min=0).minimum(limits)
+        boxes = (boxes * (limits / torch.tensor(image.scaled_size * 2))).clamp(min=0).minimum(limits)
         found = ((scores > conf) & (boxes[:, 2:] > boxes[:, :2]).all(1)).nonzero()[:, 0]
         found = found[nms(boxes[found], scores[found], labels[found], iou)]
         return Detections(boxes[found], scores[found], labels[found], self.names)

@@ -4,15 +4,16 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rsfast import ops
 from rsfast.models.head import Head
-from rsfast.models.loss import DetectionLoss
 from rsfast.nn import ESHA, SPPF, C2f, ConvBNAct
 from rsfast.ops.checks import check_map
+from rsfast.ops.concatenation import upsample_onto
 
 WIDTHS, STRIDES = (64, 128, 256), (8, 16, 32)
+LOSS_NAMES = ("box", "cls", "dfl")
 
 
 @dataclass(frozen=True)
@@ -76,17 +77,11 @@ class Neck(nn.Module):
         self.coarse = C2f(middle + coarse, coarse, pfem=pfem)
 
     def forward(self, fine: Tensor, middle: Tensor, coarse: Tensor) -> list[Tensor]:
-        lateral = self.lateral(_upsample_onto(coarse, middle))
-        fine = self.fine(_upsample_onto(lateral, fine))
+        lateral = self.lateral(upsample_onto(coarse, middle))
+        fine = self.fine(upsample_onto(lateral, fine))
         middle = self.middle(torch.cat([self.halve_fine(fine), lateral], dim=1))
         coarse = self.coarse(torch.cat([self.halve_middle(middle), coarse], dim=1))
         return [fine, middle, coarse]
-
-
-def _upsample_onto(small: Tensor, large: Tensor) -> Tensor:
-    # The crop serves sizes that 32 does not divide.
-    doubled = F.interpolate(small, scale_factor=2.0)[:, :, : large.shape[2], : large.shape[3]]
-    return torch.cat([doubled, large], dim=1)
 
 
 class DetectionModel(nn.Module):
@@ -107,7 +102,7 @@ class DetectionModel(nn.Module):
             ESHA(WIDTHS[-1], residual=architecture.esha_residual) if variant.esha else nn.Identity()
         )
         self.head = Head(WIDTHS, STRIDES, architecture.num_classes)
-        self.loss = DetectionLoss(variant.gamma)
+        self.gamma = variant.gamma
 
     def place(self, device: torch.device) -> Self:
         """Move to a device, with the weights channels-last as the maps are."""
@@ -115,10 +110,13 @@ class DetectionModel(nn.Module):
 
     def forward(self, images: Tensor, targets: Tensor | None = None) -> Tensor | dict[str, Tensor]:
         check_map(self.architecture.name, images, self.architecture.in_channels)
-        images = images.contiguous(memory_format=torch.channels_last)
+        images = images.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         fine, middle, coarse = self.neck(*self.backbone(images))
         predictions = self.head([fine, middle, self.attention(coarse)])
-        return predictions.decode() if targets is None else self.loss(predictions, targets)
+        if targets is None:
+            return predictions.decode()
+        losses = ops.detection_loss(*predictions, targets, self.gamma)
+        return dict(zip(LOSS_NAMES, losses.unbind(), strict=True))
 
 
 def create_model(

@@ -51,7 +51,7 @@ def summarise(model: DetectionModel, imgsz: int = 640) -> Summary:
     def record(name: str, layer: nn.Module) -> None:
         def hook(_layer: nn.Module, _inputs: Any, output: Tensor) -> None:
             own = counted()[0] - sum(earlier.gflops for earlier in layers)
-            kind = "Branch" if isinstance(layer, nn.Sequential) else type(layer).__name__
+            kind = type(layer).__name__
             layers.append(Layer(name, kind, tuple(output.shape[1:]), count_parameters(layer), own))
 
         layer.register_forward_hook(hook)

@@ -4,11 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rsfast import ops
 from rsfast.nn.pfem import PFEM
+from rsfast.ops.checks import is_plain
+from rsfast.ops.concatenation import Concatenation, Slot, fork, runs_eagerly
 
 
 class ConvBNAct(nn.Module):
-    """Convolution without bias, batch norm and SiLU. Padding keeps the size at stride 1."""
+    """Convolution without bias, batch norm and SiLU. Padding keeps the size at stride 1.
+
+    A call may pass a `residual` to add to the result. `into` is for the blocks below.
+    """
 
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: int = 1, stride: int = 1
@@ -19,8 +25,10 @@ class ConvBNAct(nn.Module):
         )
         self.bn = nn.BatchNorm2d(out_channels, eps=1e-3, momentum=0.03)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.silu(self.bn(self.conv(x)), inplace=not torch.is_grad_enabled())
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, *, into: Slot | None = None
+    ) -> Tensor:
+        return ops.norm_act(ops.convolution(x, self.conv), self.bn, residual, into=into)
 
 
 class Bottleneck(nn.Module):
@@ -33,9 +41,12 @@ class Bottleneck(nn.Module):
         self.cv1 = ConvBNAct(channels, channels, 3)
         self.cv2 = ConvBNAct(channels, channels, 3)
 
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.cv2(self.cv1(self.pfem(x)))
-        return x + y if self.shortcut else y
+    def forward(self, x: Tensor, *, into: Slot | None = None) -> Tensor:
+        x, residual = fork(x) if self.shortcut else (x, None)
+        y = self.cv1(self.pfem(x))
+        if is_plain(self.cv2, ConvBNAct):
+            return self.cv2(y, residual, into=into)
+        return self.cv2(y) if residual is None else residual + self.cv2(y)
 
 
 class C2f(nn.Module):
@@ -60,10 +71,32 @@ class C2f(nn.Module):
         self.m = nn.ModuleList(Bottleneck(half, shortcut, pfem=pfem) for _ in range(depth))
 
     def forward(self, x: Tensor) -> Tensor:
-        maps = list(self.cv1(x).chunk(2, dim=1))
-        for bottleneck in self.m:
-            maps.append(bottleneck(maps[-1]))
-        return self.cv2(torch.cat(maps, dim=1))
+        if not (runs_eagerly(x) and _is_sealed(self)):
+            maps = list(self.cv1(x).chunk(2, dim=1))
+            for bottleneck in self.m:
+                maps.append(bottleneck(maps[-1]))
+            return self.cv2(torch.cat(maps, dim=1))
+
+        half = self.cv1.conv.out_channels // 2
+        whole, parts = Concatenation([2 * half] + [half] * len(self.m)), []
+        y = self.cv1(x, into=whole.slot(0))
+        for index, bottleneck in enumerate(self.m, start=1):
+            part, y = whole.branch(y, half)
+            parts.append(part)
+            y = bottleneck(y, into=whole.slot(index))
+        return self.cv2(whole.join([*parts, y]))
+
+
+_SEALED = {ConvBNAct, Bottleneck, PFEM, nn.Conv2d, nn.BatchNorm2d, nn.ModuleList, nn.Identity}
+
+
+def _is_sealed(block: nn.Module) -> bool:
+    """Whether only known layers, and no hook, can see the maps inside a block."""
+    return all(
+        type(layer) in _SEALED and is_plain(layer, type(layer)) and _is_sealed(layer)
+        for layer in block._modules.values()
+        if layer is not None
+    )
 
 
 class SPPF(nn.Module):

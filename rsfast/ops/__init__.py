@@ -2,18 +2,25 @@
 
 from rsfast.ops.attention import attention, self_attention
 from rsfast.ops.backend import BackendError, use_backend
+from rsfast.ops.convolution import convolution
+from rsfast.ops.detection_loss import detection_loss
 from rsfast.ops.ema import ema
 from rsfast.ops.focal_ciou import focal_ciou_loss
+from rsfast.ops.mosaic import mosaic
 from rsfast.ops.nms import nms
-from rsfast.ops.pfem import pfem_gate
-from rsfast.ops.pfem.branches import pfem_branches
+from rsfast.ops.norm_act import norm_act
+from rsfast.ops.pfem import pfem_branches, pfem_gate
 
 __all__ = [
     "BackendError",
     "attention",
+    "convolution",
+    "detection_loss",
     "ema",
     "focal_ciou_loss",
+    "mosaic",
     "nms",
+    "norm_act",
     "pfem_branches",
     "pfem_gate",
     "self_attention",

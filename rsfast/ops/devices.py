@@ -1,8 +1,9 @@
-"""Choosing a device and the precision that suits it, and seeding the CPU's generator."""
+"""Choosing a device and the precision that suits it, sending data to it, and seeding."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -23,10 +24,19 @@ def resolve_device(name: str | int | torch.device | None = None) -> torch.device
     return device
 
 
-def has_native_bfloat16(device: torch.device) -> bool:
+def training_dtype(device: torch.device) -> torch.dtype:
+    """The narrowest type that the hardware multiplies natively."""
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        capability = torch.cuda.get_device_capability(device)[0]
+        return torch.bfloat16 if capability >= 8 else torch.float16 if capability == 7 else torch.float32
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+
+
+def staged(array: np.ndarray, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A copy on the host, from which `device` can read without making the host wait."""
+    tensor = torch.empty(array.shape, dtype=dtype, pin_memory=device.type == "cuda")
+    tensor.numpy()[...] = array
+    return tensor
 
 
 def describe(device: torch.device) -> str:

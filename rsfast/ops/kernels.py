@@ -14,6 +14,8 @@ GpuKernels = Literal["triton", "cuda"]
 
 # Stands in for an instruction set: CPU tensors go to the Triton kernels, under TRITON_INTERPRET=1.
 INTERPRETER = "interpreter"
+# The CPU runs tasks in the order 0, step, 2 step ... A large prime shuffles them, as a GPU would.
+TASK_STEP = 1
 
 _forced = os.environ.get("RSFAST_ISA", "")
 
@@ -51,6 +53,13 @@ def use_instruction_set(name: str) -> Iterator[None]:
 
 def cpu_kernels() -> ModuleType:
     return getattr(extension(), instruction_set())
+
+
+def shared_kernels(x: torch.Tensor) -> tuple[ModuleType, tuple[int, int]]:
+    """The CPU or CUDA build of csrc/common's kernels, and their last argument: where to run."""
+    if x.is_cuda:
+        return extension().cuda, (x.device.index, torch.cuda.current_stream(x.device).cuda_stream)
+    return cpu_kernels(), (torch.get_num_threads(), TASK_STEP)
 
 
 def runs_triton(tensor: torch.Tensor) -> bool:

@@ -24,14 +24,19 @@ def position_stride(x: Tensor) -> int:
     return x.stride(3 if x.shape[3] > 1 else 2)
 
 
-def streamable(x: Tensor, dense: Tensor) -> Tensor:
-    """x in the format of `dense`, with H and W merging into one stride. Slices are not copied."""
-    if x.stride() == dense.stride():
-        return x
-    _, _, height, width = x.shape
+def streamable_as(x: Tensor, layout: torch.memory_format) -> Tensor:
+    """x in this format, with H and W merging into one stride. Channel slices are not copied."""
+    _, channels, height, width = x.shape
     merges = height == 1 or width == 1 or x.stride(2) == width * x.stride(3)
-    inner_stride = x.stride(1) if is_channels_last(dense) else position_stride(x)
-    return x if merges and inner_stride == 1 else empty_map(dense, x.dtype).copy_(x)
+    if layout is torch.channels_last:
+        adjacent = channels == 1 or x.stride(1) == 1
+    else:
+        adjacent = height * width == 1 or position_stride(x) == 1
+    return x if merges and adjacent else x.clone(memory_format=layout)
+
+
+def streamable(x: Tensor, like: Tensor) -> Tensor:
+    return x if x.stride() == like.stride() else streamable_as(x, memory_format(like))
 
 
 def as_float32(tensors: Iterable[Tensor | None]) -> list[Tensor | None]:

@@ -40,16 +40,18 @@ class Operator:
                 import_module(f"{package}.{'triton' if triton else 'native'}"), self.name
             )
 
-        def fake(*arguments: Any) -> Tensor | Tensors:
-            outputs = allocate(*arguments)
-            return outputs if len(outputs) > 1 else outputs[0]
+        def returned(outputs: Tensors) -> Any:
+            return outputs if len(outputs) > 1 else next(iter(outputs), None)
 
-        def run(*arguments: Any) -> Tensor | Tensors:
+        def fake(*arguments: Any) -> Any:
+            return returned(allocate(*arguments))
+
+        def run(*arguments: Any) -> Any:
             outputs = allocate(*arguments)
             launcher(has_triton and kernels.runs_triton(arguments[0]))(*arguments, *outputs)
-            return outputs if len(outputs) > 1 else outputs[0]
+            return returned(outputs)
 
-        def run_on_gpu(*arguments: Any) -> Tensor | Tensors:
+        def run_on_gpu(*arguments: Any) -> Any:
             with torch.cuda.device(arguments[0].device.index):
                 return run(*arguments)
 
@@ -70,23 +72,30 @@ def differentiable(
     *,
     results: int = 1,
     saves_results: bool = False,
+    addend: int | None = None,
 ) -> Callable[..., Any]:
     """Give an operator a gradient, and return the quickest way to call it.
 
     The operator takes tensors, then options. Its first outputs are the results, and any others are
     for the backward pass: `gradients(needed, *d_results, *tensors, *outputs, *options)`, where the
     outputs include the results only with `saves_results`. `reference` takes the operator's
-    arguments and returns the results; it serves double backward.
+    arguments and returns the results; it serves double backward. The tensor at index `addend` is
+    only added to the first result, so it is not saved.
+
+    Outside torch.compile, a call may pass `run`, which then computes the outputs in the operator's
+    place.
     """
     overload = operator.overload
     count = sum("Tensor" in str(argument.type) for argument in overload._schema.arguments)
-    no_gradients = (None,) * len(overload._schema.arguments)
+    no_gradients = (None,) * (len(overload._schema.arguments) + 1)
 
     def forward(ctx: Any, *arguments: Any) -> Any:
-        returned = operator(*arguments)
+        returned = arguments[-1](*arguments[:-1])
         outputs = returned if type(returned) is tuple else (returned,)
-        ctx.options = arguments[count:]
-        ctx.save_for_backward(*arguments[:count], *outputs[0 if saves_results else results :])
+        ctx.options, inputs = arguments[count:-1], list(arguments[:count])
+        if addend is not None:
+            inputs[addend] = None
+        ctx.save_for_backward(*inputs, *outputs[0 if saves_results else results :])
         if len(outputs) > results:
             ctx.mark_non_differentiable(*outputs[results:])
             ctx.set_materialize_grads(False)
@@ -100,18 +109,21 @@ def differentiable(
             found = _through_reference(reference, saved[:count], ctx.options, needed, d_results)
         else:
             found = gradients(needed, *d_results, *saved, *ctx.options)
-        return (*found, *no_gradients[len(found) :])
+        every = [*found, *no_gradients[len(found) :]]
+        if addend is not None and needed[addend]:
+            every[addend] = upstream[0]
+        return tuple(every)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"rsfast_{operator.name}", (torch.autograd.Function,), methods)
-    _library.impl(operator.name, function.apply, "Autograd")
+    _library.impl(operator.name, lambda *arguments: function.apply(*arguments, operator), "Autograd")
     # Function.apply wraps this for torch.func transforms, which never reach a kernel.
     apply = super(torch.autograd.Function, function).apply
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, run: Callable[..., Any] = operator) -> Any:
         if torch.compiler.is_compiling():
             return overload(*arguments)
-        return apply(*arguments) if torch.is_grad_enabled() else operator(*arguments)
+        return apply(*arguments, run) if torch.is_grad_enabled() else run(*arguments)
 
     return call
 
@@ -126,7 +138,10 @@ def _through_reference(
     backend.fall_back("there is no kernel for double backward.")
     # Views, so that no gradient flows between inputs that were computed from one another.
     inputs: list[Any] = [t if t is None else t.float().view_as(t) for t in tensors]
-    wanted = [t for t, need in zip(inputs, needed, strict=False) if need]
+    needed = [need and t is not None for t, need in zip(inputs, needed, strict=False)]
+    wanted = [t for t, need in zip(inputs, needed, strict=True) if need]
+    if not wanted:
+        return []
     with torch.autocast(d_results[0].device.type, enabled=False):
         outputs = reference(*inputs, *options)
     pairs = zip(outputs if isinstance(outputs, tuple) else (outputs,), d_results, strict=True)

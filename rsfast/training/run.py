@@ -1,6 +1,7 @@
 """A training run: epochs, validation, progress and the run's folder."""
 
 import csv
+import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, astuple, dataclass, fields, replace
@@ -13,13 +14,16 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
-from rsfast.evaluation.metrics import Metrics, evaluate_samples, require_boxes
+from rsfast.data.pool import CPU_BUDGET
+from rsfast.evaluation import Metrics, Validation
 from rsfast.files import StrPath, new_folder
 from rsfast.inference import Detector
 from rsfast.models import DetectionModel, create_model
+from rsfast.models.detector import LOSS_NAMES
 from rsfast.models.weights import Weights, copy_fitting_tensors, load_weights, save_weights
-from rsfast.ops.devices import DTYPES, describe, has_native_bfloat16, resolve_device, seeded
+from rsfast.ops.devices import DTYPES, describe, resolve_device, seeded, training_dtype
 from rsfast.training.trainer import Trainer
+from rsfast.training.tuning import keeping_freed_memory
 
 BEST, LAST, HISTORY = "best.safetensors", "last.safetensors", "metrics.csv"
 SIZES = range(64, 8193, 32)
@@ -58,6 +62,8 @@ def train(
     device: str | int | torch.device | None = None,
     precision: str = "auto",
     seed: int = 0,
+    cache: float | None = None,
+    graphs: bool = True,
     out: StrPath | None = None,
     progress: bool = True,
     until: Callable[[Epoch], bool] | None = None,
@@ -65,53 +71,61 @@ def train(
     """Train a detector on a folder of labelled images.
 
     `model` defaults to that of the starting `weights`, or else to "rs-featfusenet". `precision`
-    "auto" is bfloat16 where the hardware has it, else float32. `out` defaults to a new folder under
-    runs/. Training ends early after an epoch for which `until` is true.
+    "auto" is the narrowest that the hardware has. `cache` is the GB of decoded images to keep on the
+    device. `graphs` replays each step on a GPU from a CUDA graph. `out` defaults to a new folder
+    under runs/. Training ends early after an epoch for which `until` is true.
     """
     for name, value, least in (("epochs", epochs, 1), ("batch", batch, 1), ("seed", seed, 0)):
         if value < least:
             raise ValueError(f"{name} must be at least {least}, not {value}.")
+    if cache is not None and not 0 <= cache < math.inf:
+        raise ValueError(f"cache must be a number of GB, 0 or more, not {cache}.")
     if imgsz not in SIZES:
         raise ValueError(f"imgsz must be a multiple of 32 from 64 to {SIZES[-1]}, not {imgsz}.")
     where = resolve_device(device)
-    if precision == "auto":
-        precision = "bfloat16" if has_native_bfloat16(where) else "float32"
-    if precision not in ("float32", "bfloat16"):
-        raise ValueError(f"precision must be auto, float32 or bfloat16, not {precision!r}.")
+    dtype = training_dtype(where) if precision == "auto" else DTYPES.get(precision)
+    if dtype is None:
+        raise ValueError(f"precision must be auto, {', '.join(DTYPES)}, not {precision!r}.")
     console = Console(
         stderr=True, quiet=not progress, markup=False, highlight=False, soft_wrap=True
     )
     dataset = open_dataset(data)
     dataset.warn_of_problems()
     train_samples, val_samples = dataset.train_and_val()
-    require_boxes(val_samples)  # now, and not after the first epoch
     network = _initial_model(model, weights, len(dataset.names), seed, console).place(where)
-    folder = _run_folder(out)
 
-    batches = TrainingBatches(train_samples, imgsz, batch, seed, where)
-    trainer = Trainer(network, epochs * len(batches), DTYPES[precision])
+    budget = None if cache is None else int(cache * 2**30)
+    batches = TrainingBatches(train_samples, imgsz, batch, seed, where, dtype, budget)
+    trainer = Trainer(network, epochs * len(batches), dtype, graphs=graphs)
     averaged = Weights(trainer.average, dataset.names, imgsz)
+    spare = (CPU_BUDGET if budget is None else budget) - batches.pool.host_bytes
+    validate = Validation(Detector(averaged), val_samples, dataset.names, spare)
+    folder = _run_folder(out)
     console.print(
         f"Training {network.architecture.name} on {len(train_samples)} images and validating on "
-        f"{len(val_samples)}, in {precision} on {describe(where)}. Results go to {folder}."
+        f"{len(val_samples)}, in {str(dtype).removeprefix('torch.')} on {describe(where)}. "
+        f"Results go to {folder}."
     )
     history: list[Epoch] = []
     best: Metrics | None = None
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, refresh_per_second=2, transient=True) as bar:
+    with (
+        torch.cuda.device(where) if where.type == "cuda" else keeping_freed_memory(),
+        Progress(*columns, console=console, refresh_per_second=2, transient=True) as bar,
+    ):
         task = bar.add_task("", total=trainer.steps)
         for number in range(1, epochs + 1):
             start, losses = time.perf_counter(), []
-            for images, targets in batches.epoch(number):
-                losses.append(trainer.step(images, targets))
-                description = f"epoch {number}/{epochs}  loss {sum(losses[-1].values()):.3f}"
+            for step in trainer.fit(batches.epoch(number)):
+                losses.append(step)
+                description = f"epoch {number}/{epochs}  loss {sum(step.values()):.3f}"
                 bar.update(task, advance=1, description=description)
             save_weights(averaged, folder / LAST)
-            metrics = evaluate_samples(Detector(averaged), val_samples, dataset.names)
+            metrics = validate()
             if best is None or metrics.map50_95 >= best.map50_95:
                 best = metrics
                 save_weights(averaged, folder / BEST)
-            box, cls, dfl = (fmean(step[term] for step in losses) for term in ("box", "cls", "dfl"))
+            box, cls, dfl = (fmean(step[term] for step in losses) for term in LOSS_NAMES)
             seconds = time.perf_counter() - start
             history.append(Epoch(number, box, cls, dfl, metrics.map50, metrics.map50_95, seconds))
             _record(history[-1], epochs, folder, console)

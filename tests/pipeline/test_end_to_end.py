@@ -14,7 +14,7 @@ from PIL import Image
 import rsfast
 from rsfast.cli import main
 from rsfast.data import Sample, open_dataset
-from rsfast.evaluation import evaluate_samples
+from rsfast.evaluation import Validation
 
 pytestmark = pytest.mark.xdist_group("trained")
 
@@ -57,7 +57,7 @@ def test_boxes_are_in_the_sources_pixels(trained, held_out, tmp_path):
         canvas.paste(Image.open(sample.image).resize((288, 288)), (72, 0))
         canvas.save(path := tmp_path / sample.image.name)
         samples.append(Sample(path, sample.boxes * 3 + [72, 0, 72, 0], sample.labels))
-    assert evaluate_samples(detector, samples, detector.names).map50 > 0.7
+    assert Validation(detector, samples, detector.names)().map50 > 0.7
 
 
 def test_paths_arrays_and_pil_images_give_the_same_detections(trained, held_out):

@@ -18,11 +18,18 @@ from torch import Tensor, nn
 
 from rsfast.ops.backend import use_kernel
 from rsfast.ops.checks import autocast_dtype, check_map, check_tensors, is_plain, is_plain_conv
+from rsfast.ops.convolution import convolution
 from rsfast.ops.layout import empty_map, memory_format
 from rsfast.ops.operator import Operator, Tensors, differentiable, split_gradients
 from rsfast.ops.pfem import reference
+from rsfast.ops.running_statistics import fixed_statistics, update_running_statistics
 
 PARAMETERS = 8
+
+
+def pfem_branches(x: Tensor, conv1x1: nn.Conv2d, conv3x3: nn.Conv2d) -> tuple[Tensor, Tensor]:
+    """conv1x1(x) and conv3x3(x), all (B, C, H, W)."""
+    return convolution(x, conv1x1), convolution(x, conv3x3)
 
 
 def pfem_gate(
@@ -44,17 +51,13 @@ def pfem_gate(
         running = [t for norm in norms for t in (norm.running_mean, norm.running_var)]
         check_map("PFEM", x, c)
         check_tensors("PFEM", x, parameters + running, [(c,)] * 6 + [(c, c, 1, 1)] + [(c,)] * 7)
-        fixed = [None if norms[i // 2].training else t for i, t in enumerate(running)]
-        if x.numel() == c and any(t is None for t in fixed):
-            raise ValueError(
-                f"Expected more than 1 value per channel when training, got {tuple(x.shape)}."
-            )
+        fixed = [t for norm in norms for t in fixed_statistics(norm, x)]
         maps = _in_kernel_dtypes(x, first, second)
     if not use_kernel(maps[0], "triton", plain):
         y = reference.pfem_gate((x, first, second), norms, gate)
         return y.contiguous(memory_format=memory_format(x))
     y, moments, _, _ = _fused(*maps, *parameters, *fixed, [norm.eps for norm in norms])
-    _update_running_statistics(norms, moments)
+    update_running_statistics(norms, moments)
     return y
 
 
@@ -67,25 +70,6 @@ def _in_kernel_dtypes(x: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor,
     if first.dtype is not second.dtype or not first.is_floating_point():
         first, second = first.to(dtype), second.to(dtype)
     return x.to(dtype), first, second
-
-
-def _update_running_statistics(norms: Sequence[Any], moments: Tensor) -> None:
-    tracking = [i for i, norm in enumerate(norms) if norm.training and norm.track_running_stats]
-    if not tracking:
-        return
-    rows = moments.flatten(0, 1).to(norms[tracking[0]].running_mean.dtype).unbind()
-    torch._foreach_add_([norms[i].num_batches_tracked for i in tracking], 1)
-    momenta = [norms[i].momentum for i in tracking]
-    together = momenta[0] is not None and all(m == momenta[0] for m in momenta)
-    for members in [tracking] if together else [[i] for i in tracking]:
-        running = [t for i in members for t in (norms[i].running_mean, norms[i].running_var)]
-        batch = [row for i in members for row in (rows[i], rows[3 + i])]
-        norm = norms[members[0]]
-        if norm.momentum is not None:
-            torch._foreach_lerp_(running, batch, norm.momentum)
-        else:  # the mean over all batches, with no read on the host
-            for old, new in zip(running, batch, strict=True):
-                old.lerp_(new, norm.num_batches_tracked.reciprocal().to(old.dtype))
 
 
 def _allocate(x: Tensor, *_: Any) -> Tensors:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rsfast.ops.kernels import cpu_kernels
-from rsfast.ops.layout import as_float32, memory_format, streamable
+from rsfast.ops.layout import as_float32, streamable
 
 
 def pfem_gate(x: Tensor, first: Tensor, second: Tensor, *rest: Any) -> None:
@@ -38,27 +38,3 @@ def pfem_gate_backward(
         d_parameters,
         torch.get_num_threads(),
     )
-
-
-def pfem_branches(
-    x: Tensor, weight1x1: Tensor, weight3x3: Tensor, first: Tensor, second: Tensor
-) -> None:
-    cpu_kernels().pfem_branches_forward(
-        x, weight1x1, _dense(weight3x3), first, second, torch.get_num_threads()
-    )
-
-
-def pfem_branches_backward(
-    d_first: Tensor, d_second: Tensor, x: Tensor, weight1x1: Tensor, weight3x3: Tensor, *rest: Any
-) -> None:
-    for_weights, dx, *d_weights = rest
-    cpu_kernels().pfem_branches_backward(
-        *(d_first, d_second, x, weight1x1, _dense(weight3x3), dx),
-        *(d_weights if for_weights else (None, None)),
-        torch.get_num_threads(),
-    )
-
-
-def _dense(weight: Tensor) -> Tensor:
-    """In either format the nine taps are evenly spaced, as the kernel needs."""
-    return weight.contiguous(memory_format=memory_format(weight))

@@ -6,36 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rsfast.ops.layout import position_stride, streamable
 from rsfast.ops.pfem import PARAMETERS
 from rsfast.ops.pfem import triton_backward as backward
 from rsfast.ops.pfem import triton_forward as forward
-from rsfast.ops.triton_common import ceil_div, power_of_two
-
-TILE_ELEMENTS, TILE_WARPS = 4096, 8
+from rsfast.ops.triton_tiles import TILE_WARPS, Tiling
 
 
-class _Job:
+class _Job(Tiling):
     """What all the launches for one map share."""
 
     def __init__(self, dense: Tensor, tensors: Sequence[Any]) -> None:
-        self.dense = dense
-        self.images, self.channels, height, width = dense.shape
-        self.sizes = (self.images, self.channels, height * width)
-        tile_channels = max(8, min(32, power_of_two(self.channels)))
-        self.tile = (TILE_ELEMENTS // tile_channels, tile_channels)
-        self.chunks = ceil_div(height * width, self.tile[0])
-        self.tile_grid = (self.images * self.chunks * ceil_div(self.channels, tile_channels),)
+        super().__init__(dense)
+        self.tile_grid = (self.images * self.chunks * self.blocks,)
         self.channel_grid = (self.channels,)
         self.parameters = tuple(p.contiguous() for p in tensors[:PARAMETERS])
         running = tensors[PARAMETERS:]
         self.fixed = sum(1 << m for m in range(3) if running[2 * m] is not None)
         # A statistic that is not read still needs a pointer.
         self.running = tuple(self.parameters[0] if t is None else t.contiguous() for t in running)
-
-    def map(self, x: Tensor) -> tuple[Tensor, int, int, int]:
-        x = streamable(x, self.dense)
-        return x, x.stride(0), x.stride(1), position_stride(x)
 
     def scratch(self, rows: int) -> Tensor:
         return self.dense.new_empty(rows, self.channels, self.images, dtype=torch.float32)

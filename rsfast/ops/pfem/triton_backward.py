@@ -12,13 +12,12 @@ from rsfast.ops.pfem.triton_forward import (
     GATE_STEP,
     IMAGES,
     branch_sum,
-    locate_tile,
     norm_of,
-    pointers,
     recall,
     record,
 )
 from rsfast.ops.triton_common import load_float, span, store_float
+from rsfast.ops.triton_tiles import locate_tile, pointers
 
 
 @triton.jit

@@ -1,33 +1,18 @@
 """The PFEM gate's forward kernels: each tile's statistics, each channel's, then the output.
 
-A map is (pointer, image stride, channel stride, position stride), and `area` is H W. A
-tile is POSITIONS x CHANNELS of one image. What the tiles gather is (quantities, C, B, chunks).
-`parameters` and `running` are in the operator's order.
+What the tiles gather is (quantities, C, B, chunks). `parameters` and `running` are in the
+operator's order.
 """
 
 import triton
 import triton.language as tl
 
 from rsfast.ops.triton_common import load_float, span, store_float
+from rsfast.ops.triton_tiles import locate_tile, pointers
 
 # Per-channel kernels walk what the tiles gathered in blocks of this many images and chunks.
 IMAGES, CHUNKS = tl.constexpr(16), tl.constexpr(32)
 GATE_STEP = tl.constexpr(64)
-
-
-@triton.jit
-def locate_tile(channels, area, POSITIONS: tl.constexpr, CHANNELS: tl.constexpr):
-    """This program's image, chunk, channels, positions and mask."""
-    program = tl.program_id(0).to(tl.int64)
-    blocks, chunks = tl.cdiv(channels, CHANNELS), tl.cdiv(area, POSITIONS)
-    image, chunk = program // blocks // chunks, program // blocks % chunks
-    c, positions = span(program % blocks * CHANNELS, CHANNELS), span(chunk * POSITIONS, POSITIONS)
-    return image, chunk, c, positions, (positions < area)[:, None] & (c < channels)[None, :]
-
-
-@triton.jit
-def pointers(map, tile):
-    return map[0] + tile[0] * map[1] + tile[2][None, :] * map[2] + tile[3][:, None] * map[3]
 
 
 @triton.jit

@@ -1,8 +1,8 @@
-// PFEM's 1x1 and 3x3 convolutions in one pass over their shared input, in float32.
+// The float32 3x3 convolution at stride 1, in either memory format, by Winograd's F(2x2, 3x3).
 //
-// The 3x3 one is Winograd's F(2x2, 3x3): a tile of 2x2 outputs takes 16 products instead of 36. Its
-// transforms only add and halve, so it is as accurate as the direct sum; larger tiles are not. In
-// Lavin and Gray's letters, y = At [(G w Gt) * (Bt x B)] A.
+// A tile of 2x2 outputs takes 16 products instead of 36. The transforms only add and halve, so it is
+// as accurate as the direct sum; larger tiles are not. In Lavin and Gray's letters,
+// y = At [(G w Gt) * (Bt x B)] A.
 #include "cpu/gemm.h"
 #include "cpu/kernels.h"
 
@@ -102,23 +102,24 @@ struct Block {
 };
 
 struct Blocking {
-  Index images, channels, tile_rows, tile_columns, across, columns, down, rows, tasks;
+  Index images, tile_rows, tile_columns, across, columns, down, rows, tasks;
   int workers;
 
-  Blocking(const Tensor& x, int threads)
+  Blocking(const Tensor& x, const Tensor& weight, int threads)
       : images(x.size[0]),
-        channels(x.size[1]),
         tile_rows(divide_up(x.size[2], 2)),
         tile_columns(divide_up(x.size[3], 2)) {
     // Enough tiles to pay for reading the weights, and few enough to stay in L2.
-    const Index tiles = greater(48, lesser(128, 3072 / channels));
+    const Index tiles = greater(48, lesser(128, 6144 / (weight.size[0] + weight.size[1])));
     across = divide_up(tile_columns, tiles / 2);
     columns = divide_up(tile_columns, across);
     down = divide_up(tile_rows, tiles / columns);
     rows = divide_up(tile_rows, down);
     tasks = images * down * across;
-    workers = worker_count(threads, tasks, tasks * rows * columns * kPoints * channels * channels);
+    workers = worker_count(threads, tasks, tasks * tiles * kPoints * weight.size[0] * weight.size[1]);
   }
+
+  Index most_tiles() const { return rows * columns; }
 
   Block operator[](Index task) const {
     const Index row = task / across % down * rows, column = task % across * columns;
@@ -128,11 +129,11 @@ struct Blocking {
 };
 
 // A block's pixels with a margin around them, as (pixels, channels). It is zero outside the map.
-class Patch {
+class Pixels {
  public:
-  Patch(const Blocking& most, Index margin)
+  Pixels(const Blocking& most, Index channels, Index margin)
       : margin_(margin),
-        pixels_((2 * most.rows + 2 * margin) * (2 * most.columns + 2 * margin), most.channels) {}
+        pixels_((2 * most.rows + 2 * margin) * (2 * most.columns + 2 * margin), channels) {}
 
   void place(const Block& block) {
     block_ = block;
@@ -187,143 +188,118 @@ class Patch {
   Index width_ = 0;
 };
 
-// A (C, C, n, n) weight's taps for one source channel, as (taps, result channels). The forward
-// pass's sources are the weight's inputs. The backward pass's are its outputs, and it meets the
-// taps in reverse.
-Matrix taps_of(const Tensor& weight, Index source, bool backward) {
-  const Index* stride = weight.stride;
-  return {weight.data,
-          weight.dtype,
-          source * stride[!backward],
-          weight.size[2] * weight.size[3],
-          weight.size[0],
-          stride[3],
-          stride[backward]};
-}
-
+// The backward pass meets the taps in reverse.
 Square as_square(const Scratch& taps, bool backward) {
   const Index step = backward ? -taps.rows.pitch : taps.rows.pitch;
   return {taps.rows[backward ? 8 : 0], 3 * step, step};
 }
 
-// Both weights, as (source channels, result channels).
+// As (source channels, result channels). The forward pass's sources are the weight's inputs, and the
+// backward pass's are its outputs.
 struct Weights {
-  Weights(In weight1x1, In weight3x3, bool backward, int threads)
-      : channels(weight1x1.size[0]), pointwise(channels, channels), points(channels, channels) {
-    const int workers = worker_count(threads, channels, 100 * channels * channels);
-    parallel_ranges(workers, channels, [&](int, Index first, Index last) {
-      const Scratch taps(9, channels);
+  Weights(In weight, bool backward, int threads)
+      : sources(weight.size[!backward]), results(weight.size[backward]), points(sources, results) {
+    const int workers = worker_count(threads, sources, 100 * sources * results);
+    parallel_ranges(workers, sources, [&](int, Index first, Index last) {
+      const Scratch taps(9, results);
       for (Index source = first; source < last; ++source) {
-        read_matrix(taps_of(weight1x1, source, backward), pointwise.rows[source], 0);
-        taps.read(taps_of(weight3x3, source, backward));
-        transform<G>(as_square(taps, backward), points.of_row(source), channels);
+        taps.read(taps_of(weight, !backward, source));
+        transform<G>(as_square(taps, backward), points.of_row(source), results);
       }
     });
   }
 
-  const Index channels;
-  const Scratch pointwise;
+  const Index sources, results;
   const Points points;
 };
 
-// One worker's 3x3 convolution of a block.
+// One worker's convolution of a block.
 struct Convolution {
-  explicit Convolution(const Blocking& most)
-      : source(most, 1),
-        result(most, 0),
-        sources(most.rows * most.columns, most.channels),
-        results(most.rows * most.columns, most.channels) {}
+  Convolution(const Blocking& most, const Weights& weights)
+      : weights(weights),
+        source(most, weights.sources, 1),
+        result(most, weights.results, 0),
+        sources(most.most_tiles(), weights.sources),
+        results(most.most_tiles(), weights.results) {}
 
-  void run(const Tensor& map, const Block& block, const Weights& weights) {
-    const Index channels = weights.channels;
+  void read(const Tensor& map, const Block& block) {
     source.read(map, block);
     source.for_each_tile([&](Index tile, Square pixels) RSFAST_LAMBDA {
-      transform<Bt>(pixels, sources.of_row(tile), channels);
-    });
-    for (int point = 0; point < kPoints; ++point) {
-      gemm(sources[point].scalars(), weights.points[point], results[point], block.tiles(), channels,
-           channels, false);
-    }
-    result.place(block);
-    result.for_each_tile([&](Index tile, Square pixels) RSFAST_LAMBDA {
-      transform<At>(results.of_row(tile), pixels, channels);
+      transform<Bt>(pixels, sources.of_row(tile), weights.sources);
     });
   }
 
-  Patch source, result;
+  void write(const Tensor& map, const Block& block) {
+    for (int point = 0; point < kPoints; ++point) {
+      gemm(sources[point].scalars(), weights.points[point], results[point], block.tiles(),
+           weights.results, weights.sources, false);
+    }
+    result.place(block);
+    result.for_each_tile([&](Index tile, Square pixels) RSFAST_LAMBDA {
+      transform<At>(results.of_row(tile), pixels, weights.results);
+    });
+    result.write(map);
+  }
+
+  const Weights& weights;
+  Pixels source, result;
   const Points sources, results;
 };
 
 }  // namespace
 
-void pfem_branches_forward(In x, In weight1x1, In weight3x3, Out first, Out second, int threads) {
-  const Blocking blocks(x, threads);
-  const Weights weights(weight1x1, weight3x3, false, threads);
+void winograd_forward(In x, In weight, Out y, int threads) {
+  const Blocking blocks(x, weight, threads);
+  const Weights weights(weight, false, threads);
   parallel_ranges(blocks.workers, blocks.tasks, [&](int, Index start, Index stop) {
-    Convolution convolution(blocks);
+    Convolution convolution(blocks, weights);
     for (Index task = start; task < stop; ++task) {
-      const Block block = blocks[task];
-      convolution.run(x, block, weights);
-      convolution.result.write(second);
-      for (Index i = 0; i < 2 * block.rows; ++i) {
-        gemm(convolution.source.row(i).scalars(), weights.pointwise.rows, convolution.result.row(i),
-             2 * block.columns, blocks.channels, blocks.channels, false);
-      }
-      convolution.result.write(first);
+      convolution.read(x, blocks[task]);
+      convolution.write(y, blocks[task]);
     }
   });
 }
 
-// The weights' gradients are None for frozen weights.
-void pfem_branches_backward(In d_first, In d_second, In x, In weight1x1, In weight3x3, Out dx,
-                            Out d_weight1x1, Out d_weight3x3, int threads) {
-  const Blocking blocks(x, threads);
-  const Index channels = blocks.channels, rows = d_weight1x1.data ? blocks.workers * channels : 0;
-  const Weights weights(weight1x1, weight3x3, true, threads);
-  const Scratch d_pointwise(rows, channels);  // each worker's sums, one below another
-  const Points d_points(rows, channels);
+// A gradient that is not needed is None.
+void winograd_backward(In dy, In x, In weight, Out dx, Out d_weight, int threads) {
+  const Blocking blocks(x, weight, threads);
+  const Index outputs = weight.size[0], inputs = weight.size[1];
+  const Index rows = d_weight.data ? blocks.workers * outputs : 0;
+  const Weights weights(weight, true, threads);
+  const Points d_points(rows, inputs);  // each worker's sums, one below another
   parallel_ranges(blocks.workers, blocks.tasks, [&](int worker, Index start, Index stop) {
-    Convolution convolution(blocks);
-    Patch upstream(blocks, 0), input(blocks, 0);
+    Convolution convolution(blocks, weights);
     for (Index task = start; task < stop; ++task) {
       const Block block = blocks[task];
-      convolution.run(d_second, block, weights);
-      upstream.read(d_first, block);
-      gemm(upstream.row(0).scalars(), weights.pointwise.rows, convolution.result.row(0),
-           4 * block.tiles(), channels, channels, true);
-      convolution.result.write(dx);
+      convolution.read(dy, block);
+      if (dx.data) convolution.write(dx, block);
       if (!rows) continue;
 
-      // x stands where that convolution's own upstream gradient would, so d_second's transform
-      // serves again.
-      input.read(x, block);
-      input.for_each_tile([&](Index tile, Square pixels) RSFAST_LAMBDA {
-        transform<A>(pixels, convolution.results.of_row(tile), channels);
+      // x stands where that convolution's own upstream gradient would, so dy's transform serves
+      // again.
+      convolution.result.read(x, block);
+      convolution.result.for_each_tile([&](Index tile, Square pixels) RSFAST_LAMBDA {
+        transform<A>(pixels, convolution.results.of_row(tile), inputs);
       });
       for (int point = 0; point < kPoints; ++point) {
         gemm(convolution.sources[point].transposed(), convolution.results[point],
-             d_points[point].from(worker * channels), channels, channels, block.tiles(), true);
+             d_points[point].from(worker * outputs), outputs, inputs, block.tiles(), true);
       }
-      gemm(upstream.row(0).transposed(), input.row(0), d_pointwise.rows.from(worker * channels),
-           channels, channels, 4 * block.tiles(), true);
     }
   });
   if (!rows) return;
 
-  const int workers = worker_count(threads, channels, 100 * rows * channels);
-  parallel_ranges(workers, channels, [&](int, Index start, Index stop) {
-    const Scratch taps(9, channels);
+  const int workers = worker_count(threads, outputs, 100 * rows * inputs);
+  parallel_ranges(workers, outputs, [&](int, Index start, Index stop) {
+    const Scratch taps(9, inputs);
     for (Index output = start; output < stop; ++output) {
-      for (Index row = output + channels; row < rows; row += channels) {
-        add_scaled(d_pointwise.rows[output], 1.f, d_pointwise.rows[row], channels);
+      for (Index row = output + outputs; row < rows; row += outputs) {
         for (int point = 0; point < kPoints; ++point) {
-          add_scaled(d_points[point][output], 1.f, d_points[point][row], channels);
+          add_scaled(d_points[point][output], 1.f, d_points[point][row], inputs);
         }
       }
-      std::memcpy(d_weight1x1.as() + output * channels, d_pointwise.rows[output],
-                  channels * sizeof(float));
-      transform<Gt>(d_points.of_row(output), as_square(taps, true), channels);
-      taps.write(taps_of(d_weight3x3, output, true));
+      transform<Gt>(d_points.of_row(output), as_square(taps, true), inputs);
+      taps.write(taps_of(d_weight, 0, output));
     }
   });
 }

@@ -1,0 +1,204 @@
+// Task-aligned assignment, as two passes: each target claims anchors, then each cell settles its
+// claims. Only integer sums and maxima cross between tasks, so their order changes nothing.
+#pragma once
+
+#include "common/detection.h"
+
+namespace rsfast {
+
+constexpr int kAnchorsPerBox = 10;
+
+struct Claims {
+  Counter takers;   // their number << 32, plus the sum of their rows
+  Counter closest;  // of the targets that have it as a candidate: overlap << 32, then ~row
+};
+
+struct Best {
+  Counter metric, overlap;  // of the anchors that a target keeps. Floats >= 0 sort as their bits do.
+};
+
+struct AssignmentScratch {
+  Tensor boxes;   // (cells, 4) float32: the decoded predictions
+  Tensor claims;  // (cells, 2) int64, which start at 0
+  Tensor best;    // (T, 2) int64
+  Tensor sound;   // (1,) int64, which starts at 1. A target that is not valid clears it.
+};
+
+template <class F>
+struct Alignment {
+  RSFAST_INLINE Alignment(const Box<F>& predicted, F logit, const Box<float>& t) {
+    const Box<F> truth = {filled<F>(t.x1), filled<F>(t.y1), filled<F>(t.x2), filled<F>(t.y2)};
+    overlap = at_least(1.f - FocalCiou<F>(predicted, truth, {0.f, true}).ciou_loss(), F{});
+    const F cube = overlap * overlap * overlap;
+    metric = power(sigmoid(logit), 0.5f) * (cube * cube);
+  }
+
+  F overlap, metric;
+};
+
+// Along one axis, the anchors whose centres lie strictly inside a box at least `least` wide.
+struct Span {
+  RSFAST_INLINE Span(float low, float high, float least, int stride, int size) {
+    const float centre = (low + high) / 2;
+    if (high - low < least) low = centre - least / 2, high = centre + least / 2;
+    const auto within = [&](float v) { return int(at_most(at_least(v, 0.f), float(size))); };
+    first = within(floorf(low / float(stride) - 0.5f) + 1);
+    count = at_least(within(ceilf(high / float(stride) - 0.5f)) - first, 0);
+  }
+  RSFAST_INLINE bool holds(int index) const { return index >= first && index < first + count; }
+
+  int first, count;
+};
+
+struct Candidates {
+  RSFAST_INLINE Candidates(const Box<float>& box, const Levels& levels, const Level& level)
+      : columns(box.x1, box.x2, float(levels.item[1].stride), level.stride, level.width),
+        rows(box.y1, box.y2, float(levels.item[1].stride), level.stride, level.height) {}
+
+  Span columns, rows;
+};
+
+// The best anchors so far, best first. Its indices are all constants, so it stays in registers.
+struct Shortlist {
+  float metric[kAnchorsPerBox] = {};
+  int anchor[kAnchorsPerBox] = {};
+
+  RSFAST_INLINE float threshold() const { return metric[kAnchorsPerBox - 1]; }
+
+  // Anchors come in rising order, so on a tie the lower one stays ahead.
+  RSFAST_TEAM void offer(float new_metric, int new_anchor) {
+    RSFAST_UNROLL for (int i = kAnchorsPerBox - 1; i >= 0; --i) {
+      const int above = i ? i - 1 : 0;
+      const bool displaced = i && new_metric > metric[above], lands = new_metric > metric[i];
+      anchor[i] = displaced ? anchor[above] : lands ? new_anchor : anchor[i];
+      metric[i] = displaced ? metric[above] : lands ? new_metric : metric[i];
+    }
+  }
+
+  // Anchors that do not score tie at 0, inside the box or not, and the lowest fill the list up.
+  RSFAST_TEAM bool is_filled_up_by(int other) const {
+    int rank = other;
+    RSFAST_UNROLL for (int i = 0; i < kAnchorsPerBox; ++i) {
+      if (metric[i] > 0) rank += anchor[i] == other ? kAnchorsPerBox : anchor[i] > other;
+    }
+    return rank < kAnchorsPerBox;
+  }
+};
+
+// A task is a row of the targets.
+struct ClaimAnchors {
+  Detection d;
+  AssignmentScratch scratch;
+
+  template <class Team>
+  RSFAST_TEAM void run(Index row) const {
+    const Target target = d.target(row);
+    if (target.label == -1) return;
+    if (!is_valid(target)) {
+      Team::clear(scratch.sound.as<Counter>());
+      return;
+    }
+    const Index first_cell = Index(target.image) * d.anchors();
+    Shortlist list;
+    for (int i = 0, start = 0; i < d.levels.count; ++i) {
+      const Level level = d.levels.item[i];
+      scan<Team>(row, target, level, first_cell, start, list);
+      start += level.height * level.width;
+    }
+    if (!Team::leads()) return;
+
+    scratch.best.as<Best>()[row] = {};
+    const auto take = [&](int anchor) {
+      Team::add(&scratch.claims.as<Claims>()[first_cell + anchor].takers, (Counter(1) << 32) + row);
+    };
+    RSFAST_UNROLL for (int i = 0; i < kAnchorsPerBox; ++i) {
+      if (list.metric[i] > 0) take(list.anchor[i]);
+    }
+    for (int i = 0; i < kAnchorsPerBox && i < d.anchors(); ++i) {
+      if (!list.is_filled_up_by(i)) continue;
+      const Anchor anchor = d.anchor_of(i);
+      const Candidates candidates(target.box, d.levels, anchor.level);
+      if (candidates.rows.holds(anchor.row) && candidates.columns.holds(anchor.column)) take(i);
+    }
+  }
+
+  RSFAST_TEAM bool is_valid(const Target& t) const {
+    const auto indexes = [](float v, Index size) { return v >= 0 && v < float(size) && floorf(v) == v; };
+    const auto spans = [](float low, float high) { return low <= high && low * 0 + high * 0 == 0; };
+    return indexes(t.image, d.class_logits.size[0]) && indexes(t.label, d.classes()) &&
+           spans(t.box.x1, t.box.x2) && spans(t.box.y1, t.box.y2);
+  }
+
+  // Offers each of one level's candidates to the list, and notes its overlap in its cell.
+  template <class Team>
+  RSFAST_TEAM void scan(Index row, const Target& target, const Level& level, Index first_cell,
+                        int start, Shortlist& list) const {
+    using F = typename Team::F;
+    const Candidates candidates(target.box, d.levels, level);
+    const int width = candidates.columns.count, count = width * candidates.rows.count;
+    const int corner = start + candidates.rows.first * level.width + candidates.columns.first;
+    for (int done = 0; done < count; done += Team::kSize) {
+      const auto anchor_of = [&](int lane) RSFAST_LAMBDA {
+        return corner + (done + lane) / width * level.width + (done + lane) % width;
+      };
+      Box<F> predicted = {};
+      F logit = {};
+      Team::each_lane([&](int lane) RSFAST_LAMBDA {
+        if (done + lane >= count) return;
+        const Index cell = first_cell + anchor_of(lane);
+        const Box<float> box = scratch.boxes.as<Box<float>>()[cell];
+        Team::set(predicted.x1, lane, box.x1), Team::set(predicted.y1, lane, box.y1);
+        Team::set(predicted.x2, lane, box.x2), Team::set(predicted.y2, lane, box.y2);
+        Team::set(logit, lane, Team::element(d.class_logits, cell * d.classes() + Index(target.label)));
+      });
+      const Alignment<F> alignment(predicted, logit, target.box);
+      Team::each_lane([&](int lane) RSFAST_LAMBDA {
+        if (done + lane >= count) return;
+        const Counter overlap = bits_as<uint32_t>(Team::own(alignment.overlap, lane));
+        Team::raise(&scratch.claims.as<Claims>()[first_cell + anchor_of(lane)].closest,
+                    overlap << 32 | uint32_t(~row));
+      });
+      const F metric = Team::lanes() < float(count - done) ? alignment.metric : F{};
+      for_each_bit(Team::lanes_above(metric, list.threshold()), [&](int lane) RSFAST_LAMBDA {
+        list.offer(Team::lane(metric, lane), anchor_of(lane));
+      });
+    }
+  }
+};
+
+// A task is kCells cells. It leaves the owner's metric in `scores`.
+struct SettleClaims {
+  Detection d;
+  AssignmentScratch scratch;
+  Assignment assignment;
+
+  static constexpr int kCells = 16;
+
+  template <class Team>
+  RSFAST_TEAM void run(Index task) const {
+    for (Index first = task * kCells; first < (task + 1) * kCells; first += Team::kSize) {
+      Team::each_lane([&](int lane) RSFAST_LAMBDA {
+        if (first + lane < d.cells()) settle<Team>(first + lane);
+      });
+    }
+  }
+
+  template <class Team>
+  RSFAST_TEAM void settle(Index cell) const {
+    const Claims claims = scratch.claims.as<Claims>()[cell];
+    // An anchor taken twice goes to the box that it overlaps most, even one that passed it over.
+    const Counter takers = claims.takers >> 32;
+    const Index row = takers == 1 ? uint32_t(claims.takers) : uint32_t(~claims.closest);
+    assignment.owners.as<Index>()[cell] = takers ? row : -1;
+    assignment.scores.as()[cell] = 0;
+    if (!takers) return;
+    const Target target = d.target(row);
+    const float logit = Team::element(d.class_logits, cell * d.classes() + Index(target.label));
+    const Alignment<float> alignment(scratch.boxes.as<Box<float>>()[cell], logit, target.box);
+    assignment.scores.as()[cell] = alignment.metric;
+    Team::raise(&scratch.best.as<Best>()[row].metric, bits_as<uint32_t>(alignment.metric));
+    Team::raise(&scratch.best.as<Best>()[row].overlap, bits_as<uint32_t>(alignment.overlap));
+  }
+};
+
+}  // namespace rsfast

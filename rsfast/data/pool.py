@@ -1,0 +1,73 @@
+"""Decoded training images, on the training device, within a memory budget."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rsfast.data.augment import Source
+from rsfast.data.dataset import Sample
+from rsfast.data.images import BANDS, fit_long_side, read_image
+from rsfast.ops.devices import staged
+from rsfast.ops.mosaic import padded_bands
+
+CPU_BUDGET, GPU_SHARE = 4 << 30, 0.25  # bytes, and of the memory that is free
+
+
+def default_budget(device: torch.device) -> int:
+    on_gpu = device.type == "cuda"
+    return int(GPU_SHARE * torch.cuda.mem_get_info(device)[0]) if on_gpu else CPU_BUDGET
+
+
+class Decoded(NamedTuple):
+    number: int  # of its sample
+    pixels: Tensor  # (height, width, padded bands), on the host
+    rows: np.ndarray
+
+
+class ImagePool:
+    """The first images keep their slots. The others pass through a ring of `ring` more."""
+
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        imgsz: int,
+        ring: int,
+        device: torch.device,
+        budget: int,
+    ) -> None:
+        shape = (imgsz * imgsz, padded_bands(BANDS))
+        slots = min(len(samples), max(ring, budget // (shape[0] * shape[1])))
+        self.samples, self.imgsz, self.ring, self.passed = samples, imgsz, ring, 0
+        self.resident = slots if slots == len(samples) else slots - ring
+        self.pixels = torch.empty(slots, *shape, dtype=torch.uint8, device=device)
+        self.cached: dict[int, Source] = {}
+
+    @property
+    def host_bytes(self) -> int:
+        return self.pixels.nbytes if self.pixels.is_cpu else 0
+
+    def decode(self, index: int) -> Decoded:
+        """Any thread may call this."""
+        sample = self.samples[index]
+        source = read_image(sample.image)
+        image = fit_long_side(source, self.imgsz)
+        boxes = sample.boxes * np.tile(np.divide(image.size, source.size), 2)
+        pixels = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8)
+        pixels = pixels.reshape(image.height, image.width, -1)
+        rows = np.hstack([sample.labels[:, None], boxes])
+        return Decoded(index, staged(pixels, torch.uint8, self.pixels.device), rows)
+
+    def store(self, decoded: Decoded) -> Source:
+        """The source stays valid until `ring` more have been stored."""
+        index, pixels, rows = decoded
+        slot = index if index < self.resident else self.resident + self.passed % self.ring
+        self.passed += index >= self.resident
+        height, width, _ = pixels.shape
+        self.pixels[slot, : height * width].copy_(pixels.flatten(0, 1), non_blocking=True)
+        source = Source(slot, (width, height), rows)
+        if index < self.resident:
+            self.cached[index] = source
+        return source

@@ -1,0 +1,40 @@
+"""Launches csrc/cpu/convolution.cpp or winograd.cpp."""
+
+import torch
+from torch import Tensor
+
+from rsfast.ops.kernels import cpu_kernels
+from rsfast.ops.layout import as_float32, memory_format, streamable_as
+
+
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, winograd: bool, y: Tensor) -> None:
+    threads = torch.get_num_threads()
+    if winograd:
+        cpu_kernels().winograd_forward(x, _dense(weight), y, threads)
+    else:
+        x = streamable_as(x, torch.channels_last)
+        cpu_kernels().convolution_forward(x, weight, *as_float32([bias]), stride, y, threads)
+
+
+def convolution_backward(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    stride: int,
+    winograd: bool,
+    for_x: bool,
+    for_weight: bool,
+    dx: Tensor,
+    d_weight: Tensor,
+) -> None:
+    rest = (dx if for_x else None, d_weight if for_weight else None, torch.get_num_threads())
+    if winograd:
+        cpu_kernels().winograd_backward(dy, x, _dense(weight), *rest)
+    else:
+        dy, x = (streamable_as(t, torch.channels_last) for t in (dy, x))
+        cpu_kernels().convolution_backward(dy, x, weight, stride, *rest)
+
+
+def _dense(weight: Tensor) -> Tensor:
+    """In either format the nine taps are evenly spaced, as the kernel needs."""
+    return weight.contiguous(memory_format=memory_format(weight))

@@ -1,0 +1,101 @@
+"""Batch norm, SiLU and an optional residual in one op, which saves only its input.
+
+The operators take the norm's fixed mean and variance, or None where it uses the batch's. Besides y,
+the forward one returns moments (3, C): mean, unbiased variance and 1 / deviation.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rsfast.ops.backend import use_kernel
+from rsfast.ops.checks import check_map, check_tensors, is_plain
+from rsfast.ops.concatenation import Slot
+from rsfast.ops.layout import empty_map
+from rsfast.ops.norm_act import reference
+from rsfast.ops.operator import Operator, Tensors, differentiable, split_gradients
+from rsfast.ops.running_statistics import fixed_statistics, update_running_statistics
+
+
+def norm_act(
+    x: Tensor, norm: nn.BatchNorm2d, residual: Tensor | None = None, *, into: Slot | None = None
+) -> Tensor:
+    """silu(norm(x)) + residual, all (B, C, H, W).
+
+    Running statistics are updated as if the norm had been called. `into` is for rsfast's blocks.
+    """
+    check_tensors("A batch norm", x, [residual], [x.shape])
+    if residual is not None and residual.dtype is not x.dtype:
+        return norm_act(x, norm) + residual
+    plain = is_plain(norm, nn.BatchNorm2d) and norm.weight is not None and norm.bias is not None
+    if plain:
+        tensors, c = [norm.weight, norm.bias], norm.num_features
+        buffers = [norm.running_mean, norm.running_var, norm.num_batches_tracked]
+        check_map("A batch norm", x, c)
+        check_tensors("A batch norm", x, tensors + buffers, [(c,)] * 4 + [()])
+    if not use_kernel(x, "triton", plain):
+        return reference.norm_act(x, norm, residual)
+
+    arguments = (x, *tensors, residual, *fixed_statistics(norm, x), norm.eps)
+    tracks = norm.training and norm.track_running_stats
+    if torch.compiler.is_compiling() or (tracks and norm.momentum is None):
+        y, moments = _fused(*arguments)
+        update_running_statistics([norm], moments[:, None])
+        return y
+
+    def run(*arguments: Any) -> Tensors:
+        y = (into or empty_map)(x)
+        running = (*buffers, norm.momentum) if tracks else (None, None, None, 0.0)
+        return y, _in_place(*arguments, *running, y)
+
+    return _fused(*arguments, run=run)[0]
+
+
+def _allocate_moments(x: Tensor, *_: Any) -> Tensors:
+    return (x.new_empty(3, x.shape[1], dtype=torch.float32),)
+
+
+def _allocate(x: Tensor, *_: Any) -> Tensors:
+    return empty_map(x), *_allocate_moments(x)
+
+
+def _allocate_gradients(dy: Tensor, x: Tensor, *_: Any) -> Tensors:
+    return empty_map(x), x.new_empty(2 * x.shape[1], dtype=torch.float32)
+
+
+def _gradients(needed: Sequence[bool], dy: Tensor, x: Tensor, *rest: Any) -> list[Tensor]:
+    weight, bias, _residual, mean, _variance, moments, _eps = rest
+    dx, d_parameters = _backward(dy, x, weight, bias, moments, mean is not None)
+    return [dx, *split_gradients(d_parameters, (weight, bias))]
+
+
+def _unfused(x: Tensor, *rest: Any) -> Tensor:
+    weight, bias, residual, mean, variance, eps = rest
+    options = {"weight": weight, "bias": bias, "training": mean is None, "eps": eps}
+    norm = partial(F.batch_norm, running_mean=mean, running_var=variance, **options)
+    return reference.norm_act(x, norm, residual)
+
+
+_ARGUMENTS = (
+    "Tensor x, Tensor weight, Tensor bias, Tensor? residual, Tensor? mean, Tensor? variance,"
+    " float eps"
+)
+_forward = Operator(__name__, f"norm_act({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate)
+# Eager code's form: it fills the caller's y, and updates the statistics with no further launch.
+_in_place = Operator(
+    __name__,
+    f"norm_act_into({_ARGUMENTS}, Tensor(a!)? running_mean, Tensor(b!)? running_variance,"
+    " Tensor(c!)? batches, float momentum, Tensor(d!) y) -> Tensor",
+    _allocate_moments,
+)
+_backward = Operator(
+    __name__,
+    "norm_act_backward(Tensor dy, Tensor x, Tensor weight, Tensor bias, Tensor moments, bool fixed)"
+    " -> (Tensor, Tensor)",
+    _allocate_gradients,
+)
+_fused = differentiable(_forward, _gradients, _unfused, addend=3)
