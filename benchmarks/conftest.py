@@ -9,9 +9,9 @@ import rsfast
 from benchmarks import report
 from rsfast.diagnostics.machine import describe_machine
 from rsfast.diagnostics.speed import Contender, Setting, compare
-from rsfast.ops.devices import DTYPES, resolve_device
+from rsfast.ops.devices import DTYPES, resolve_device, training_dtype
 
-ROWS = pytest.StashKey[list]()
+ROWS, RESULTS = pytest.StashKey[list](), pytest.StashKey[list]()
 
 
 def pytest_addoption(parser):
@@ -20,12 +20,28 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.stash[ROWS] = []
+    config.stash[ROWS], config.stash[RESULTS] = [], []
 
 
 @pytest.fixture
 def device(request):
     return resolve_device(request.config.getoption("--device"))
+
+
+@pytest.fixture(autouse=True)
+def _native_precision(request, device):
+    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
+    if parameters.get("precision") == "bfloat16" and training_dtype(device) is not torch.bfloat16:
+        pytest.skip("this hardware has no bfloat16")
+
+
+@pytest.fixture
+def record(request):
+    def note(*results):
+        request.config.stash[RESULTS] += results
+        assert [r for r in results if r.target and r.gain < r.target] == []
+
+    return note
 
 
 @pytest.fixture
@@ -45,9 +61,10 @@ def race(request, benchmark, device):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if rows := config.stash[ROWS]:
+    results, rows = config.stash[RESULTS], config.stash[ROWS]
+    if results or rows:
         device = resolve_device(config.getoption("--device"))
-        text = report.tables(rows, describe_machine(device))
+        text = report.tables(results, rows, describe_machine(device))
         terminalreporter.write(f"\n{text}")
         if folder := config.getoption("--report"):
             folder.mkdir(parents=True, exist_ok=True)

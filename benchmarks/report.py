@@ -12,6 +12,39 @@ class Row(NamedTuple):
     target: float | None
 
 
+class Result(NamedTuple):
+    """A cost beside Ultralytics'."""
+
+    work: str
+    unit: str
+    ours: float
+    theirs: float
+    way: str
+    target: float | None = None
+
+    @classmethod
+    def of(cls, work, found, target):
+        way = found.fastest_peer
+        return cls(work, "ms", found.fused_ms["channels-last"], found.peer_ms[way], way, target)
+
+    @property
+    def gain(self):
+        return self.theirs / self.ours
+
+    def cells(self):
+        def amount(value):
+            return f"{value:,.{0 if value >= 100 else 1}f} {self.unit}".strip()
+
+        return {
+            "Work": self.work,
+            "rsfast": amount(self.ours),
+            "Ultralytics": amount(self.theirs),
+            "Its way": self.way,
+            "Gain": f"{self.gain:.2f}x",
+            "Target": f"{self.target:.3g}x" if self.target else "",
+        }
+
+
 def cells(row):
     found, layouts = row.found, list(reversed(row.found.fused_ms))
     return {
@@ -29,7 +62,7 @@ def cells(row):
     }
 
 
-def tables(rows, machine):
+def tables(results, rows, machine):
     lines = [
         f"# Measured on {machine['device']}",
         "",
@@ -37,8 +70,10 @@ def tables(rows, machine):
         "and [Benchmarks](../benchmarks.md) gives the method. A pair of times or speed-ups is for",
         "channels-last / NCHW input. Kept is the memory saved for backward, fused / eager.",
     ]
+    bodies = {"Training, against Ultralytics": [r.cells() for r in results]} if results else {}
     for table in sorted({row.table for row in rows}, reverse=True):
-        body = [cells(row) for row in rows if row.table == table]
+        bodies[table] = [cells(row) for row in rows if row.table == table]
+    for table, body in bodies.items():
         grid = [body[0], ["---"] * len(body[0]), *(row.values() for row in body)]
         lines += ["", f"## {table}", "", *(f"| {' | '.join(row)} |" for row in grid)]
     return "\n".join(lines) + "\n"

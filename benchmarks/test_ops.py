@@ -16,8 +16,9 @@ def test_targets(race, device, case):
 
 
 @each_case(TARGET_CASES)
-def test_bfloat16(race, case):
-    assert race("In bfloat16", case, "bfloat16", compiled=True, seconds=3).speed_up() >= 1
+@pytest.mark.parametrize("precision", ["bfloat16"])
+def test_bfloat16(race, case, precision):
+    assert race("In bfloat16", case, precision, compiled=True, seconds=3).speed_up() >= 1
 
 
 @each_case(OTHER_CASES)

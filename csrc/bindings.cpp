@@ -28,11 +28,12 @@ void look_up_torch_names() {
   const py::module_ torch = py::module_::import("torch");
   const auto name = [](const char* text) { return py::handle(PyUnicode_InternFromString(text)); };
   const auto dtype = [&](const char* text) { return py::object(torch.attr(text)).release(); };
-  torch_names = {name("data_ptr"),
-                 name("dtype"),
-                 name("shape"),
-                 name("stride"),
-                 {dtype("float32"), dtype("bfloat16"), dtype("float16"), dtype("int64"), dtype("uint8")}};
+  torch_names = {
+      name("data_ptr"),
+      name("dtype"),
+      name("shape"),
+      name("stride"),
+      {dtype("float32"), dtype("bfloat16"), dtype("float16"), dtype("int64"), dtype("uint8")}};
 }
 
 void read_dimensions(const py::object& tuple, Index (&to)[4]) {

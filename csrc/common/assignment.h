@@ -14,7 +14,8 @@ struct Claims {
 };
 
 struct Best {
-  Counter metric, overlap;  // of the anchors that a target keeps. Floats >= 0 sort as their bits do.
+  Counter metric,
+      overlap;  // of the anchors that a target keeps. Floats >= 0 sort as their bits do.
 };
 
 struct AssignmentScratch {
@@ -123,7 +124,9 @@ struct ClaimAnchors {
   }
 
   RSFAST_TEAM bool is_valid(const Target& t) const {
-    const auto indexes = [](float v, Index size) { return v >= 0 && v < float(size) && floorf(v) == v; };
+    const auto indexes = [](float v, Index size) {
+      return v >= 0 && v < float(size) && floorf(v) == v;
+    };
     const auto spans = [](float low, float high) { return low <= high && low * 0 + high * 0 == 0; };
     return indexes(t.image, d.class_logits.size[0]) && indexes(t.label, d.classes()) &&
            spans(t.box.x1, t.box.x2) && spans(t.box.y1, t.box.y2);
@@ -149,7 +152,8 @@ struct ClaimAnchors {
         const Box<float> box = scratch.boxes.as<Box<float>>()[cell];
         Team::set(predicted.x1, lane, box.x1), Team::set(predicted.y1, lane, box.y1);
         Team::set(predicted.x2, lane, box.x2), Team::set(predicted.y2, lane, box.y2);
-        Team::set(logit, lane, Team::element(d.class_logits, cell * d.classes() + Index(target.label)));
+        Team::set(logit, lane,
+                  Team::element(d.class_logits, cell * d.classes() + Index(target.label)));
       });
       const Alignment<F> alignment(predicted, logit, target.box);
       Team::each_lane([&](int lane) RSFAST_LAMBDA {

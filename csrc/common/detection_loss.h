@@ -54,7 +54,8 @@ struct Match : Prediction<Team> {
 
   // The distribution that a side should have: on the two bins around its true distance.
   RSFAST_TEAM F shares(int side, int part) const {
-    const float bin = at_most(at_least(distances[side] / float(anchor.level.stride), 0.f), kBins - 1.01f);
+    const float bin =
+        at_most(at_least(distances[side] / float(anchor.level.stride), 0.f), kBins - 1.01f);
     return at_least(1.f - absolute(Side<Team>::bins(part) - bin), F{});
   }
 
@@ -99,7 +100,8 @@ struct SumCells {
         const Target target = d.target(row);
         const Match<Team> match(d, cell, target.box);
         sums[kBoxTerm] += score * match.pair.loss();
-        sums[kClassTerm] -= score * Team::element(d.class_logits, cell * d.classes() + Index(target.label));
+        sums[kClassTerm] -=
+            score * Team::element(d.class_logits, cell * d.classes() + Index(target.label));
         sums[kDflTerm] += score * match.distribution_loss();
         sums[kScoreTerm] += score;
       });

@@ -1,6 +1,8 @@
 // Augmentation in one pass: from decoded images to a channels-last batch in 0..1.
 #pragma once
 
+#include <math.h>
+
 #include "common/team.h"
 
 namespace rsfast {
@@ -10,6 +12,75 @@ struct Patch {
   float slot, width, height;  // of the source
   float left, top, right, bottom;
   float to_column[3], to_row[3];  // a source coordinate is [0] x + [1] y + [2]
+};
+
+// For a pixel in each lane, the four source pixels around it: one word, or four bands, of each.
+template <class Team>
+struct Corners {
+  using F = typename Team::F;
+  typename Team::Int words[4];
+  F across, down;
+
+  RSFAST_TEAM F band(int index) const {
+    const auto corner = [&](int i)
+                            RSFAST_LAMBDA { return Team::to_float(words[i] >> 8 * index & 255); };
+    const F upper = corner(0) + across * (corner(1) - corner(0));
+    const F lower = corner(2) + across * (corner(3) - corner(2));
+    return upper + down * (lower - upper);
+  }
+};
+
+template <class F>
+struct Padding {
+  float value;
+
+  RSFAST_TEAM F band(int) const { return filled<F>(value); }
+};
+
+// One patch along one row of the output, with the source's edge repeated. Whatever a patch says, no
+// read leaves the pool.
+class Sampler {
+ public:
+  RSFAST_TEAM Sampler(const Tensor& pool, const Patch& patch, float y)
+      : words_(int(pool.size[2] / 4)),
+        du_(patch.to_column[0]),
+        dv_(patch.to_row[0]),
+        u_(y * patch.to_column[1] + patch.to_column[2] - 0.5f),
+        v_(y * patch.to_row[1] + patch.to_row[2] - 0.5f) {
+    const int area = int(pool.size[1]);
+    const Index slot = at_most(Index(within(patch.slot, kMost)), pool.size[0] - 1);
+    width_ = at_most(int(within(patch.width - 1, kMost)) + 1, area);
+    height_ = at_most(int(within(patch.height - 1, kMost)) + 1, area / width_);
+    source_ = pool.as<int32_t>() + slot * area * words_;
+  }
+
+  template <class Team, class F>
+  RSFAST_TEAM Corners<Team> sample(F x, int word) const {
+    using Int = typename Team::Int;
+    const F u = within(x * du_ + u_, float(width_ - 1)),
+            v = within(x * dv_ + v_, float(height_ - 1));
+    // The last column and row are reached from the ones before them.
+    const int right = width_ > 1 ? words_ : 0, below = height_ > 1 ? width_ * words_ : 0;
+    const Int column = at_most(Team::to_int(u), Int{} + at_least(width_ - 2, 0));
+    const Int row = at_most(Team::to_int(v), Int{} + at_least(height_ - 2, 0));
+    Corners<Team> found;
+    found.across = u - Team::to_float(column), found.down = v - Team::to_float(row);
+    Team::gather_square(source_ + word, (row * width_ + column) * words_, right, below,
+                        found.words);
+    return found;
+  }
+
+ private:
+  template <class F>
+  static RSFAST_TEAM F within(F v, float most) {  // NaN becomes 0
+    return at_most(v > 0.f ? v : F{}, filled<F>(most));
+  }
+
+  static constexpr float kMost = 1 << 24;  // float32 counts no further
+  const int words_;
+  const float du_, dv_, u_, v_;
+  int width_, height_;
+  const int32_t* source_;
 };
 
 // A task is a row of one output image.
@@ -23,86 +94,82 @@ struct Mosaic {
   template <class Team>
   RSFAST_TEAM void run(Index task) const {
     using F = typename Team::F;
-    const Index bands = images.size[1], width = images.size[3], words = pool.size[2] / 4;
-    const Index image = task / images.size[2], row = task % images.size[2];
-    const float gain = colours.as()[2 * image] / 255, saturation = colours.as()[2 * image + 1];
-    for (Index column = 0; column < width; column += Team::kSize) {
-      // Backwards, to end on the first word: up to four bands are then sampled only once.
-      F values[4], grey = {};
-      for (Index word = words - 1; word >= 0; --word) {
-        paint<Team>(image, float(column), float(row), word, values);
-        RSFAST_UNROLL for (int i = 0; i < 4; ++i) grey += values[i] * share_of_grey(4 * word + i);
-      }
-      for (Index word = 0; word < words; ++word) {
-        if (word) paint<Team>(image, float(column), float(row), word, values);
-        RSFAST_UNROLL for (F& value : values) {
-          value = (grey + saturation * (value - grey)) * gain;
-          value = at_most(at_least(value, F{}), filled<F>(1.f));
-        }
-        Team::store_pixels(images, (task * width + column) * bands + 4 * word, bands, values,
-                           at_most(bands - 4 * word, Index(4)), width - column);
-      }
-    }
-  }
-
-  // Three bands are red, green and blue. Others count equally.
-  RSFAST_TEAM float share_of_grey(Index band) const {
-    const Index bands = images.size[1];
-    if (band >= bands) return 0;
-    return bands != 3 ? 1 / float(bands) : band == 0 ? 0.299f : band == 1 ? 0.587f : 0.114f;
-  }
-
-  // Four bands of a pixel in each lane. Later patches cover earlier ones.
-  template <class Team, class F>
-  RSFAST_TEAM void paint(Index image, float column, float row, Index word, F (&values)[4]) const {
-    RSFAST_UNROLL for (F& value : values) value = filled<F>(padding);
-    const F x = Team::lanes() + (column + 0.5f);
-    const float y = row + 0.5f;
-    for (Index i = 0; i < patches.size[1]; ++i) {
-      const Patch& patch = patches.as<Patch>()[image * patches.size[1] + i];
-      if (!(y >= patch.top && y < patch.bottom && column + Team::kSize > patch.left &&
-            column < patch.right)) {
-        continue;
-      }
-      F found[4];
-      sample<Team>(patch, x, y, word, found);
-      const auto inside = (x >= patch.left) & (x < patch.right);
-      RSFAST_UNROLL for (int band = 0; band < 4; ++band) values[band] = inside ? found[band] : values[band];
-    }
-  }
-
-  // Bilinear, with the edge repeated. Whatever a patch says, no read leaves the pool.
-  template <class Team, class F>
-  RSFAST_TEAM void sample(const Patch& patch, F x, float y, Index word, F (&found)[4]) const {
-    using Int = typename Team::Int;
-    const auto within = [](auto v, float most) RSFAST_LAMBDA {
-      using V = decltype(v);
-      return v > 0.f ? at_most(v, filled<V>(most)) : V{};
+    const Index image = task / images.size[2], width = images.size[3];
+    const Patch* own = patches.as<Patch>() + image * patches.size[1];
+    const float y = float(task % images.size[2]) + 0.5f;
+    const auto column_at = [&](float x) RSFAST_LAMBDA {  // the first whose centre is not before x
+      return Index(ceilf(x > 0.f ? at_most(x, float(width)) - 0.5f : 0.f));
     };
-    const int words = int(pool.size[2] / 4), area = int(pool.size[1]);
-    const Index slot = Index(within(patch.slot, float(pool.size[0] - 1)));
-    const int width = at_most(int(within(patch.width - 1, kWidest)) + 1, area);
-    int height = int(within(patch.height - 1, kWidest)) + 1;
-    if (Index(width) * height > area) height = area / width;
-    const int32_t* source = pool.as<int32_t>() + slot * area * words + word;
-
-    const F u = within(x * patch.to_column[0] + (y * patch.to_column[1] + patch.to_column[2] - 0.5f), float(width - 1));
-    const F v = within(x * patch.to_row[0] + (y * patch.to_row[1] + patch.to_row[2] - 0.5f), float(height - 1));
-    const Int column = Team::to_int(u), row = Team::to_int(v), at = (row * width + column) * words;
-    const F across = u - Team::to_float(column), down = v - Team::to_float(row);
-    const Int right = column < width - 1 ? Int{} + words : Int{};
-    const Int below = row < height - 1 ? at + width * words : at;
-    const Int corners[4] = {Team::gather(source, at), Team::gather(source, at + right),
-                            Team::gather(source, below), Team::gather(source, below + right)};
-    RSFAST_UNROLL for (int band = 0; band < 4; ++band) {
-      const auto corner = [&](int i) RSFAST_LAMBDA { return Team::to_float(corners[i] >> 8 * band & 255); };
-      const F upper = corner(0) + across * (corner(1) - corner(0));
-      const F lower = corner(2) + across * (corner(3) - corner(2));
-      found[band] = upper + down * (lower - upper);
+    // Span by span, each of which shows one patch or none. Later patches cover earlier ones.
+    for (Index first = 0, last; first < width; first = last) {
+      const Patch* shown = nullptr;
+      last = width;
+      for (Index i = patches.size[1] - 1; i >= 0 && !shown; --i) {
+        const Index left = column_at(own[i].left), right = column_at(own[i].right);
+        if (!(y >= own[i].top && y < own[i].bottom) || right <= first) continue;
+        if (left <= first) shown = own + i;
+        last = at_most(last, shown ? right : left);
+      }
+      if (shown) {
+        const Sampler sampler(pool, *shown, y);
+        paint<Team>(task, first, last,
+                    [&](F x, int word) RSFAST_LAMBDA { return sampler.sample<Team>(x, word); });
+      } else {
+        paint<Team>(task, first, last, [&](F, int) RSFAST_LAMBDA { return Padding<F>{padding}; });
+      }
     }
   }
 
-  static constexpr float kWidest = 1 << 24;  // float32 counts no further
+  // Three bands are red, green and blue. Any others count equally towards grey.
+  template <class Team, class Sample>
+  RSFAST_TEAM void paint(Index task, Index first, Index last, Sample sample) const {
+    using F = typename Team::F;
+    const Index bands = images.size[1], image = task / images.size[2],
+                start = task * images.size[3];
+    const float gain = colours.as()[2 * image] / 255, saturation = colours.as()[2 * image + 1];
+    const auto finish = [&](auto& values, F grey) RSFAST_LAMBDA {
+      RSFAST_UNROLL for (F& value : values) {
+        value = (grey + saturation * (value - grey)) * gain;
+        value = at_most(at_least(value, F{}), filled<F>(1.f));
+      }
+    };
+    const auto centres = [](Index column)
+                             RSFAST_LAMBDA { return Team::lanes() + (float(column) + 0.5f); };
+    if (bands == 3) {
+      // All the reads of a few steps come before their arithmetic, which then never waits.
+      constexpr int kSteps = 2;
+      for (Index column = first; column < last;) {
+        decltype(sample(F{}, 0)) found[kSteps];
+        RSFAST_UNROLL for (int i = 0; i < kSteps; ++i) found[i] =
+            sample(centres(column + i * Team::kSize), 0);
+        RSFAST_UNROLL for (int i = 0; i < kSteps; ++i, column += Team::kSize) {
+          F rgb[] = {found[i].band(0), found[i].band(1), found[i].band(2)};
+          finish(rgb, 0.299f * rgb[0] + 0.587f * rgb[1] + 0.114f * rgb[2]);
+          Team::store_pixels(images, (start + column) * 3, 3, rgb, 3, last - column);
+        }
+      }
+      return;
+    }
+    for (Index column = first; column < last; column += Team::kSize) {
+      F values[4] = {}, total = {};
+      const auto read = [&](int word) RSFAST_LAMBDA {
+        const auto found = sample(centres(column), word);
+        RSFAST_UNROLL for (int i = 0; i < 4; ++i) values[i] =
+            4 * word + i < bands ? found.band(i) : F{};
+      };
+      // Backwards, to end on the first word: up to four bands are then sampled only once.
+      for (int word = int(bands - 1) / 4; word >= 0; --word) {
+        read(word);
+        total += values[0] + values[1] + values[2] + values[3];
+      }
+      for (int word = 0; 4 * word < bands; ++word) {
+        if (word) read(word);
+        finish(values, total / float(bands));
+        Team::store_pixels(images, (start + column) * bands + 4 * word, bands, values,
+                           at_most(bands - 4 * word, Index(4)), last - column);
+      }
+    }
+  }
 };
 
 template <class Runner>

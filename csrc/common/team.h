@@ -1,15 +1,16 @@
 // Kernels in common/ are flat passes of independent tasks. One team runs each task: the lanes of a
-// vector on the CPU (cpu/team.h), or 16 threads under CUDA (cuda/team.cuh). Plain values and control
-// flow are the same for the whole team, and a value of type F or Int has one element for each lane.
+// vector on the CPU (cpu/team.h), or 16 threads under CUDA (cuda/team.cuh). Plain values and
+// control flow are the same for the whole team, and a value of type F or Int has one element for
+// each lane.
 //
 //   kSize, F, Int            the number of lanes, which divides 16, and their types
 //   lanes()                  0, 1, 2 ... as F
-//   each_lane(body)          body(lane) for every lane; own(v, lane) and set(v, lane, x) work inside it
-//   leads()                  true for one lane, for what must be done once
-//   lane(v, i), sum(v), largest(v), lanes_above(v, limit)     across lanes; the last is a bit mask
-//   to_int(v), to_float(v), gather(words, index)
-//   element(tensor, at), load(tensor, at, count), store(tensor, at, v, count)     any float dtype
-//   store_pixels(tensor, at, step, bands, band_count, count)  a pixel from each lane
+//   each_lane(body)          body(lane) for every lane; own(v, lane) and set(v, lane, x) work
+//   inside it leads()                  true for one lane, for what must be done once lane(v, i),
+//   sum(v), largest(v), lanes_above(v, limit)     across lanes; the last is a bit mask to_int(v),
+//   to_float(v) gather_square(words, index, right, below, corners)     each lane's word and its
+//   three neighbours element(tensor, at), load(tensor, at, count), store(tensor, at, v, count) any
+//   float dtype store_pixels(tensor, at, step, bands, band_count, count)  a pixel from each lane
 //   add(counter, n), raise(maximum, n), clear(flag)                integer atomics
 //
 // A runner's run(pass, tasks, work) calls pass.run<Team>(task) for each task, in no set order.

@@ -24,8 +24,8 @@ void forward(In x, In weight, In bias, int stride, Out y, int threads) {
       }
       Prefetcher ahead;
       if (next.rows) {
-        if (tune(5,1)) input.prefetch(ahead, next, weight.size[2] / 2);
-        if (tune(6,1)) Window<T>(y, next.image).prefetch(ahead, next.top, next.top + next.rows);
+        input.prefetch(ahead, next, weight.size[2] / 2);
+        Window<T>(y, next.image).prefetch(ahead, next.top, next.top + next.rows);
         ahead.pace(tiles_in(g.pixels(band.rows), g.outputs));
       }
       g.locate<T>(places, band, {y, band.image}, 1, 0, sink);
@@ -137,9 +137,9 @@ void backward(In dy, In x, In weight, int stride, Out dx, Out d_weight, int thre
       Prefetcher ahead;
       if (next.rows) {
         const Index bottom = next.top + next.rows;
-        if (tune(5,1)) Window<T>(dy, next.image).prefetch(ahead, next.top - above, bottom + g.margin);
-        if (rows && tune(5,1)) input.prefetch(ahead, next, g.unfolded);
-        if (dx.data && tune(6,1)) Window<T>(dx, next.image).prefetch(ahead, next.top * stride, bottom * stride);
+        Window<T>(dy, next.image).prefetch(ahead, next.top - above, bottom + g.margin);
+        if (rows) input.prefetch(ahead, next, g.unfolded);
+        if (dx.data) Window<T>(dx, next.image).prefetch(ahead, next.top * stride, bottom * stride);
       }
       if (dx.data) ahead.pace(g.phases() * tiles_in(pixels, g.inputs) * (rows ? 2 : 1));
       for (int phase = 0; dx.data && phase < g.phases(); ++phase) {

@@ -73,8 +73,8 @@ struct Geometry {
     workers = worker_count(threads, rows, rows * width * (taps * inputs + 50) * outputs / 2);
     // Enough pixels to pay for reading the weights, and few enough for two bands to stay in L2.
     const Index bytes = (phases() * inputs + outputs) * (x.dtype == DType::kFloat32 ? 4 : 2);
-    const Index pixels = greater(tune(0,420), lesser(tune(1,900), (tune(2,128) << 10) / bytes));
-    most_rows = lesser(height, greater(margin ? tune(3,4) : 1, pixels / pitch));
+    const Index pixels = greater(420, lesser(900, (128 << 10) / bytes));
+    most_rows = lesser(height, greater(margin ? 4 : 1, pixels / pitch));
     for (int t = 0; t < taps; ++t) {
       const int down = t / 3 - margin + stride, right = t % 3 - margin + stride;
       tap[t] = {down % stride * stride + right % stride,
@@ -93,7 +93,8 @@ struct Geometry {
   void for_each_band(Index first, Index last, Body&& body) const {
     const auto band_at = [&](Index row) {
       const Index left = lesser(height - row % height, last - row);
-      return Band{row / height, row % height, left ? divide_up(left, divide_up(left, most_rows)) : 0};
+      return Band{row / height, row % height,
+                  left ? divide_up(left, divide_up(left, most_rows)) : 0};
     };
     for (Band band = band_at(first); band.rows;) {
       const Band next = band_at(first += band.rows);
@@ -229,7 +230,8 @@ struct PackedWeights {
       for (Index result = first * kBlock; result < last * kBlock; result += kBlock) {
         const Index count = lesser(kBlock, results - result), *stride = weight.stride;
         for (Index t = 0; t < side * side; ++t) {
-          const Index offset = result * stride[backward] + t / side * stride[2] + t % side * stride[3];
+          const Index offset =
+              result * stride[backward] + t / side * stride[2] + t % side * stride[3];
           read_matrix({weight.data, weight.dtype, offset, channels, count, stride[!backward],
                        stride[backward]},
                       values.rows[t * channels], kBlock);
@@ -291,7 +293,7 @@ void convolve_tile(const Sweep& sweep, Index spacing, Index pixel, const PackedW
       }
     }
   };
-  count >= Vectors * kLanes ? write(kLanes) : write(count % kLanes);
+  count >= Vectors* kLanes ? write(kLanes) : write(count % kLanes);
 }
 
 inline Index tiles_in(Index pixels, Index results) {
@@ -303,7 +305,7 @@ void convolve_run(const Sweep& sweep, const Planes& source, Index pixels,
                   const PackedWeights<T>& weights, const float* bias, T* const* places,
                   Prefetcher& ahead) {
   // As many result channels at once as have their weights in L2.
-  const Index group = greater(1, (tune(4,64) << 10) / weights.block_words) * kBlock;
+  const Index group = greater(1, (64 << 10) / weights.block_words) * kBlock;
   for (Index first = 0; first < weights.results; first += group) {
     const Index last = lesser(first + group, weights.results);
     for (Index pixel = 0; pixel < pixels; pixel += kTilePixels) {

@@ -33,11 +33,13 @@ RSFAST_INLINE void store_boxes(const Tensor& boxes, Index first, Index count, co
 template <class Body>
 void for_each_vector(In pred, In target, Focus focus, Schedule schedule, const Body& body) {
   const Index pairs = pred.size[0];
-  parallel_for(schedule.threads, divide_up(pairs, kLanes), 100 * pairs, [&](Index task) RSFAST_LAMBDA {
-    const Index first = task * kLanes, count = pairs - first;
-    body(first, count,
-         FocalCiou<Vec>(load_boxes(pred, first, count), load_boxes(target, first, count), focus));
-  });
+  parallel_for(schedule.threads, divide_up(pairs, kLanes), 100 * pairs,
+               [&](Index task) RSFAST_LAMBDA {
+                 const Index first = task * kLanes, count = pairs - first;
+                 body(first, count,
+                      FocalCiou<Vec>(load_boxes(pred, first, count),
+                                     load_boxes(target, first, count), focus));
+               });
 }
 
 }  // namespace

@@ -55,40 +55,41 @@ using PfemBackward = void(In dy, const Three<Tensor>& maps, const PfemParameters
                           const Three<Output>& d_maps, Out d_parameters, int threads);
 using NormActForward = void(In x, const Norm&, In residual, float eps, const Running&, Out y,
                             Out moments, int threads);
-using NormActBackward = void(In dy, In x, const Norm&, In moments, bool fixed, Out dx, Out d_parameters,
-                             int threads);
+using NormActBackward = void(In dy, In x, const Norm&, In moments, bool fixed, Out dx,
+                             Out d_parameters, int threads);
 using ConvolutionForward = void(In x, In weight, In bias, int stride, Out y, int threads);
 using ConvolutionBackward = void(In dy, In x, In weight, int stride, Out dx, Out d_weight,
                                  int threads);
 using WinogradForward = void(In x, In weight, Out y, int threads);
 using WinogradBackward = void(In dy, In x, In weight, Out dx, Out d_weight, int threads);
 using FocalCiouForward = void(In pred, In target, Focus, Out loss, Schedule);
-using FocalCiouBackward = void(In d_loss, In pred, In target, Focus, Out d_pred, Out d_target, Schedule);
+using FocalCiouBackward = void(In d_loss, In pred, In target, Focus, Out d_pred, Out d_target,
+                               Schedule);
 using DetectionLossForward = void(const DetectionLoss&, Schedule);
 using DetectionLossBackward = void(const LossGradient&, Schedule);
 using PaintMosaic = void(const Mosaic&, Schedule);
 using SumMaps = void(const Few<Tensor, 4>& maps, Out total, int threads);
 using SuppressOverlaps = Index(In boxes, In labels, float iou_threshold, Out kept);
 
-#define RSFAST_CPU_KERNELS(X)                     \
-  X(EmaForward, ema_forward)                      \
-  X(EmaBackward, ema_backward)                    \
-  X(AttentionForward, attention_forward)          \
-  X(AttentionBackward, attention_backward)        \
-  X(PfemForward, pfem_forward)                    \
-  X(PfemBackward, pfem_backward)                  \
-  X(NormActForward, norm_act_forward) \
-  X(NormActBackward, norm_act_backward) \
-  X(ConvolutionForward, convolution_forward) \
-  X(ConvolutionBackward, convolution_backward) \
-  X(WinogradForward, winograd_forward) \
-  X(WinogradBackward, winograd_backward) \
-  X(FocalCiouForward, focal_ciou_forward)         \
-  X(FocalCiouBackward, focal_ciou_backward)       \
-  X(DetectionLossForward, detection_loss_forward) \
+#define RSFAST_CPU_KERNELS(X)                       \
+  X(EmaForward, ema_forward)                        \
+  X(EmaBackward, ema_backward)                      \
+  X(AttentionForward, attention_forward)            \
+  X(AttentionBackward, attention_backward)          \
+  X(PfemForward, pfem_forward)                      \
+  X(PfemBackward, pfem_backward)                    \
+  X(NormActForward, norm_act_forward)               \
+  X(NormActBackward, norm_act_backward)             \
+  X(ConvolutionForward, convolution_forward)        \
+  X(ConvolutionBackward, convolution_backward)      \
+  X(WinogradForward, winograd_forward)              \
+  X(WinogradBackward, winograd_backward)            \
+  X(FocalCiouForward, focal_ciou_forward)           \
+  X(FocalCiouBackward, focal_ciou_backward)         \
+  X(DetectionLossForward, detection_loss_forward)   \
   X(DetectionLossBackward, detection_loss_backward) \
-  X(PaintMosaic, mosaic) \
-  X(SumMaps, sum_maps) \
+  X(PaintMosaic, mosaic)                            \
+  X(SumMaps, sum_maps)                              \
   X(SuppressOverlaps, suppress_overlaps)
 
 #define RSFAST_DECLARE(Signature, name) Signature name;

@@ -1,5 +1,5 @@
-// A batch norm's mean and variance, gathered tile by tile. Sums are of (value - shift), with a shift
-// from the tile's first row, so that activations far from zero keep their accuracy.
+// A batch norm's mean and variance, gathered tile by tile. Sums are of (value - shift), with a
+// shift from the tile's first row, so that activations far from zero keep their accuracy.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -11,7 +11,8 @@ namespace rsfast::RSFAST_ISA {
 enum Moment { kShift, kSum, kSquares, kMoments };
 
 template <class State, class T>
-RSFAST_INLINE void start_moments(State& state, int first, const Tile& tile, const TileView<T>& map) {
+RSFAST_INLINE void start_moments(State& state, int first, const Tile& tile,
+                                 const TileView<T>& map) {
   for (Index column = 0; column < tile.width; column += kLanes) {
     const Index lanes = lesser(kLanes, tile.channels_last ? tile.width - column : tile.positions);
     const Vec v = map.get({column, 0, 1, lanes}, 0);
@@ -55,7 +56,8 @@ RSFAST_INLINE void fold_moments(State& state, int first) {
 struct ChannelMoments {
   double mean, variance, count;
 
-  ChannelMoments(const Norm& norm, const Tiling& tiling, const ChannelTable& table, int first, Index c)
+  ChannelMoments(const Norm& norm, const Tiling& tiling, const ChannelTable& table, int first,
+                 Index c)
       : count(double(tiling.images * tiling.area)) {
     if (norm.mean.data) {
       mean = norm.mean.as()[c];

@@ -96,7 +96,8 @@ void scatter(const Tile& tile, In dy, In x, const ChannelTable& coefficients, Ou
     const Vec offset = tile.lanes_of(coefficients.at(0, kOffset), s);
     s.for_each_row(
         [&](Index row) RSFAST_LAMBDA {
-          const Vec value = input.get(s, row), dt = through_silu<T>(upstream.get(s, row), affine(value));
+          const Vec value = input.get(s, row),
+                    dt = through_silu<T>(upstream.get(s, row), affine(value));
           return affine.scale * dt + (slope * (value - affine.centre) + offset);
         },
         [&](Index row, Vec d) RSFAST_LAMBDA { output.set(s, row, d); });
@@ -108,12 +109,13 @@ void scatter(const Tile& tile, In dy, In x, const ChannelTable& coefficients, Ou
 void norm_act_forward(In x, const Norm& norm, In residual, float eps, const Running& running, Out y,
                       Out moments, int threads) {
   const Tiling tiling(y);
-  const Index channels = tiling.channels, slots = norm.mean.data ? 0 : tiling.images * tiling.chunks;
+  const Index channels = tiling.channels,
+              slots = norm.mean.data ? 0 : tiling.images * tiling.chunks;
   const ChannelTable gathered(slots, kMoments, channels), coefficients(1, kCoefficients, channels);
   with_element_type(x.dtype, [&](auto element) {
     using T = decltype(element);
     if (slots) {
-      tiling.for_each_tile(threads, tune(7,1),
+      tiling.for_each_tile(threads, true,
                            [&](const Tile& tile) { gather_moments<T>(tile, x, gathered); });
     }
     parallel_for(threads, channels, 100 * channels * slots, [&](Index c) {
@@ -128,21 +130,21 @@ void norm_act_forward(In x, const Norm& norm, In residual, float eps, const Runn
     });
     if (running.batches.data) ++*running.batches.as<Index>();
     const auto finish = residual.data ? activate<T, true> : activate<T, false>;
-    tiling.for_each_tile(threads, !tune(7,1),
+    tiling.for_each_tile(threads, false,
                          [&](const Tile& tile) { finish(tile, x, residual, coefficients, y); });
   });
 }
 
 // d_parameters is the weight's gradient, then the bias's.
-void norm_act_backward(In dy, In x, const Norm& norm, In moments, bool fixed, Out dx, Out d_parameters,
-                       int threads) {
+void norm_act_backward(In dy, In x, const Norm& norm, In moments, bool fixed, Out dx,
+                       Out d_parameters, int threads) {
   const Tiling tiling(dx);
   const Index channels = tiling.channels, slots = tiling.images * tiling.chunks;
   const ChannelTable gathered(slots, kGathered, channels), coefficients(1, kCoefficients, channels);
   for (Index c = 0; c < channels; ++c) fill_coefficients(coefficients, norm, moments, c);
   with_element_type(x.dtype, [&](auto element) {
     using T = decltype(element);
-    tiling.for_each_tile(threads, tune(8,0), [&](const Tile& tile) {
+    tiling.for_each_tile(threads, false, [&](const Tile& tile) {
       gather_gradient<T>(tile, dy, x, coefficients, gathered);
     });
     parallel_for(threads, channels, 50 * channels * slots, [&](Index c) {
@@ -159,7 +161,7 @@ void norm_act_backward(In dy, In x, const Norm& norm, In moments, bool fixed, Ou
       coefficients.at(0, kSlope)[c] = float(share * product * rstd * rstd);
       coefficients.at(0, kOffset)[c] = float(share * total);
     });
-    tiling.for_each_tile(threads, !tune(8,0),
+    tiling.for_each_tile(threads, true,
                          [&](const Tile& tile) { scatter<T>(tile, dy, x, coefficients, dx); });
   });
 }

@@ -25,8 +25,6 @@ struct Arena {
 };
 inline thread_local Arena arena;
 
-// TUNE
-inline Index tune(int i, Index d) { static Index v[16] = {}; static bool init = [] { for (int j = 0; j < 16; ++j) { char n[4] = {'T', char('A' + j), 0}; const char* e = std::getenv(n); v[j] = e ? std::atol(e) : -1; } return true; }(); (void)init; return v[i] < 0 ? d : v[i]; }
 enum Contents { kZeros, kUnset };
 
 // An array that starts on a cache line. Buffers end in the reverse order of their making.

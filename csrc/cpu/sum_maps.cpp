@@ -16,7 +16,8 @@ void sum_rows(const Tensor* maps, Out total, int threads) {
     };
     const T* from[Count];
     Index step[Count];
-    RSFAST_UNROLL for (int m = 0; m < Count; ++m) from[m] = start(maps[m]), step[m] = maps[m].stride[3];
+    RSFAST_UNROLL for (int m = 0; m < Count; ++m) from[m] = start(maps[m]),
+                                                  step[m] = maps[m].stride[3];
     T* const to = start(total);
     for (Index w = 0, pitch = total.stride[3], count = channels; w < width; ++w) {
       for (Index c = 0; c < count; c += kLanes) {

@@ -68,13 +68,14 @@ struct Tile {
   Index positions, width;
 
   // Short strips keep the walk close to memory order, which the prefetchers follow.
-  Index short_height() const { return greater(tune(9,4), tune(10,256) / width / 4 * 4); }
+  Index short_height() const { return greater(kLanes == 16 ? 4 : 8, 256 / width / 4 * 4); }
 
   template <class T>
   RSFAST_INLINE TileView<T> view(const Tensor& map) const {
     const Index step = position_stride(map);
     return {map.as<T>() + image * map.stride[0] + channel * map.stride[1] + position * step,
-            channels_last ? step : kLanes, greater(2 * short_height(), tune(11,2048) / sizeof(T) / width), exceeds_cache};
+            channels_last ? step : kLanes, greater(2 * short_height(), 2048 / sizeof(T) / width),
+            exceeds_cache};
   }
 
   // A value per channel, or per channel of this tile's image, in the lanes of a strip.

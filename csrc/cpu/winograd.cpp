@@ -1,191 +1,167 @@
-// The float32 3x3 convolution at stride 1, in either memory format, by Winograd's F(2x2, 3x3).
-//
-// A tile of 2x2 outputs takes 16 products instead of 36. The transforms only add and halve, so it is
-// as accurate as the direct sum; larger tiles are not. In Lavin and Gray's letters,
-// y = At [(G w Gt) * (Bt x B)] A.
+// The float32 3x3 convolution at stride 1, in either memory format. Tiles are numbered row by row
+// through all the images. A block of them is transformed, multiplied point by point, and
+// transformed back.
+#include "cpu/winograd.h"
+
 #include "cpu/gemm.h"
 #include "cpu/kernels.h"
 
 namespace rsfast::RSFAST_ISA {
 namespace {
 
-constexpr int kPoints = 16;  // of a transformed tile
+using namespace winograd;
 
-// One-dimensional transforms. Values are `step` apart, so that they serve rows and columns.
-struct Bt {
-  static constexpr int kIn = 4, kOut = 4;
-  static RSFAST_INLINE void apply(const Vec* v, Vec* to, int step) {
-    to[0] = v[0] - v[2 * step];
-    to[step] = v[step] + v[2 * step];
-    to[2 * step] = v[2 * step] - v[step];
-    to[3 * step] = v[step] - v[3 * step];
-  }
-};
-struct At {
-  static constexpr int kIn = 4, kOut = 2;
-  static RSFAST_INLINE void apply(const Vec* v, Vec* to, int step) {
-    to[0] = v[0] + v[step] + v[2 * step];
-    to[step] = v[step] - v[2 * step] - v[3 * step];
-  }
-};
-struct A {
-  static constexpr int kIn = 2, kOut = 4;
-  static RSFAST_INLINE void apply(const Vec* v, Vec* to, int step) {
-    to[0] = v[0];
-    to[step] = v[0] + v[step];
-    to[2 * step] = v[0] - v[step];
-    to[3 * step] = -v[step];
-  }
-};
-struct G {
-  static constexpr int kIn = 3, kOut = 4;
-  static RSFAST_INLINE void apply(const Vec* v, Vec* to, int step) {
-    to[0] = v[0];
-    to[step] = 0.5f * (v[0] + v[2 * step] + v[step]);
-    to[2 * step] = 0.5f * (v[0] + v[2 * step] - v[step]);
-    to[3 * step] = v[2 * step];
-  }
-};
-struct Gt {
-  static constexpr int kIn = 4, kOut = 3;
-  static RSFAST_INLINE void apply(const Vec* v, Vec* to, int step) {
-    to[0] = v[0] + 0.5f * (v[step] + v[2 * step]);
-    to[step] = 0.5f * (v[step] - v[2 * step]);
-    to[2 * step] = 0.5f * (v[step] + v[2 * step]) + v[3 * step];
-  }
-};
-
-// A small square of channel vectors in memory.
-struct Square {
-  float* data;
-  Index row_stride, column_stride;
-};
-
-template <class T>
-RSFAST_INLINE void transform(Square from, Square to, Index channels) {
-  for (Index c = 0; c < channels; c += kLanes) {
-    Vec values[16], half[16];
-    RSFAST_UNROLL for (int i = 0; i < T::kIn; ++i) {
-      RSFAST_UNROLL for (int j = 0; j < T::kIn; ++j) {
-        values[4 * i + j] = load(from.data + i * from.row_stride + j * from.column_stride + c);
-      }
-      T::apply(values + 4 * i, half + 4 * i, 1);
-    }
-    RSFAST_UNROLL for (int j = 0; j < T::kOut; ++j) {
-      T::apply(half + j, values + j, 4);
-      RSFAST_UNROLL for (int i = 0; i < T::kOut; ++i) {
-        store(to.data + i * to.row_stride + j * to.column_stride + c, values[4 * i + j]);
-      }
-    }
-  }
-}
-
-// A (rows, channels) matrix for each of the 16 points.
+// (rows, channels) matrices: one for each point, or more.
 class Points {
  public:
-  Points(Index rows, Index channels)
+  Points(Index rows, Index channels, int count = kPoints)
       : pitch_(pitch_for(channels)),
         spacing_(odd_lines(rows * pitch_)),
-        data_(kPoints * spacing_) {}
+        data_(count * spacing_, kUnset) {}
+
   Rows operator[](int point) const { return {data_ + point * spacing_, pitch_}; }
-  Square of_row(Index row) const { return {data_ + row * pitch_, 4 * spacing_, spacing_}; }
+  Square of_row(Index row, int first = 0) const {
+    return {(*this)[first][row], kSpan * spacing_, spacing_};
+  }
 
  private:
   const Index pitch_, spacing_;
-  Buffer<> data_;
+  const Buffer<> data_;
 };
 
-// A task: some rows and columns of tiles in one image.
 struct Block {
-  Index image, top, left, rows, columns;  // the corner in pixels, the size in tiles
-  Index tiles() const { return rows * columns; }
+  Index first, tiles;
+};
+
+// Neighbouring tiles in one row.
+constexpr Index kLongestRun = 8;
+struct Run {
+  Index image, top, left, tiles, first;  // `first` counts from the block's start
 };
 
 struct Blocking {
-  Index images, tile_rows, tile_columns, across, columns, down, rows, tasks;
-  int workers;
+  // Enough to pay for reading the weights. The speed is flat from half to twice this.
+  static constexpr Index kMostTiles = 8 * kGemmRows;
+  const Index down, across, tiles, most_tiles;
+  const int workers;
 
   Blocking(const Tensor& x, const Tensor& weight, int threads)
-      : images(x.size[0]),
-        tile_rows(divide_up(x.size[2], 2)),
-        tile_columns(divide_up(x.size[3], 2)) {
-    // Enough tiles to pay for reading the weights, and few enough to stay in L2.
-    const Index tiles = greater(48, lesser(128, 6144 / (weight.size[0] + weight.size[1])));
-    across = divide_up(tile_columns, tiles / 2);
-    columns = divide_up(tile_columns, across);
-    down = divide_up(tile_rows, tiles / columns);
-    rows = divide_up(tile_rows, down);
-    tasks = images * down * across;
-    workers = worker_count(threads, tasks, tasks * tiles * kPoints * weight.size[0] * weight.size[1]);
+      : down(divide_up(x.size[2], kSide)),
+        across(divide_up(x.size[3], kSide)),
+        tiles(x.size[0] * down * across),
+        most_tiles(lesser(tiles, kMostTiles)),
+        workers(worker_count(threads, divide_up(tiles, 2 * kGemmRows),
+                             tiles * kPoints * (weight.size[0] + 16) * (weight.size[1] + 16))) {}
+
+  template <class Body>
+  void for_each_block(Index first, Index last, Body&& body) const {
+    while (const Index left = last - first) {
+      const Index even = round_up(divide_up(left, divide_up(left, most_tiles)), kGemmRows);
+      body(Block{first, lesser(left, even)});
+      first += lesser(left, even);
+    }
   }
 
-  Index most_tiles() const { return rows * columns; }
-
-  Block operator[](Index task) const {
-    const Index row = task / across % down * rows, column = task % across * columns;
-    return {task / across / down, 2 * row, 2 * column, lesser(rows, tile_rows - row),
-            lesser(columns, tile_columns - column)};
+  template <class Body>
+  RSFAST_INLINE void for_each_run(const Block& block, Body&& body) const {
+    for (Index done = 0; done < block.tiles;) {
+      const Index row = (block.first + done) / across, column = (block.first + done) % across;
+      const Index count = lesser(lesser(kLongestRun, across - column), block.tiles - done);
+      body(Run{row / down, row % down * kSide, column * kSide, count, done});
+      done += count;
+    }
   }
 };
 
-// A block's pixels with a margin around them, as (pixels, channels). It is zero outside the map.
-class Pixels {
+// A map's tiles, each with a margin that is zero outside the map. Where a vector of channels is not
+// simply there in memory, runs of tiles pass through scratch.
+class Tiles {
  public:
-  Pixels(const Blocking& most, Index channels, Index margin)
-      : margin_(margin),
-        pixels_((2 * most.rows + 2 * margin) * (2 * most.columns + 2 * margin), channels) {}
+  Tiles(const Blocking& blocking, const Tensor& map, Index margin)
+      : blocking_(blocking),
+        map_(map),
+        margin_(margin),
+        side_(kSide + 2 * margin),
+        width_(kSide * kLongestRun + 2 * margin),
+        in_place_(map.stride[1] == 1 && map.size[1] % kLanes == 0),
+        pixels_(map.data ? side_ * width_ : 0, map.size[1]) {}
 
-  void place(const Block& block) {
-    block_ = block;
-    width_ = 2 * block.columns + 2 * margin_;
-  }
-
-  void read(const Tensor& map, const Block& block) {
-    place(block);
-    const Index left = block.left - margin_, first = greater(0, -left);
-    const Index last = lesser(width_, map.size[3] - left), pitch = pixels_.rows.pitch;
-    for (Index i = 0; i < 2 * block.rows + 2 * margin_; ++i) {
-      const Index h = block.top - margin_ + i;
-      const Rows row = pixels_.rows.from(i * width_);
-      const bool inside = h >= 0 && h < map.size[2];
-      std::memset(row[0], 0, (inside ? first : width_) * pitch * sizeof(float));
-      if (!inside) continue;
-      read_matrix(row_of(map, h, left + first, last - first), row[first], pitch);
-      std::memset(row[last], 0, (width_ - last) * pitch * sizeof(float));
-    }
-  }
-
-  void write(const Tensor& map) const {
-    const Index count = lesser(2 * block_.columns, map.size[3] - block_.left);
-    for (Index i = 0; i < lesser(2 * block_.rows, map.size[2] - block_.top); ++i) {
-      write_matrix(row(i).data, row(i).pitch, row_of(map, block_.top + i, block_.left, count));
-    }
-  }
-
-  // From the block's first pixel in this row, the margin aside.
-  Rows row(Index i) const { return pixels_.rows.from((i + margin_) * width_ + margin_); }
-
-  // Calls body(tile, square) with each tile's pixels, margin included.
-  template <class Body>
-  RSFAST_INLINE void for_each_tile(Body&& body) const {
-    const Rows pixels = pixels_.rows;
-    for (Index i = 0, tile = 0; i < block_.rows; ++i) {
-      for (Index j = 0; j < block_.columns; ++j, ++tile) {
-        body(tile, Square{pixels[2 * (i * width_ + j)], width_ * pixels.pitch, pixels.pitch});
+  template <class T>
+  void read(const Block& block, const Points& to, int first_point = 0) const {
+    for_each_part(block, [&](const Run& run, bool in_place) {
+      if (!in_place) copy_in(run);
+      for (Index i = 0; i < run.tiles; ++i) {
+        transform<T>(square(run, i, in_place), to.of_row(run.first + i, first_point), map_.size[1]);
       }
-    }
+    });
+  }
+
+  void write(const Block& block, const Points& from) const {
+    for_each_part(block, [&](const Run& run, bool in_place) {
+      for (Index i = 0; i < run.tiles; ++i) {
+        transform<At>(from.of_row(run.first + i), square(run, i, in_place), map_.size[1]);
+      }
+      const Index count = lesser(kSide * run.tiles, map_.size[3] - run.left);
+      for (Index i = 0; !in_place && i < lesser(kSide, map_.size[2] - run.top); ++i) {
+        write_matrix(pixels_.rows[i * width_], pixels_.rows.pitch, row_of(run, i, 0, count));
+      }
+    });
   }
 
  private:
-  Matrix row_of(const Tensor& map, Index h, Index w, Index count) const {
-    const Index offset = block_.image * map.stride[0] + h * map.stride[2] + w * map.stride[3];
-    return {map.data, map.dtype, offset, count, map.size[1], map.stride[3], map.stride[1]};
+  // Splits off the tiles that reach past the map.
+  template <class Body>
+  RSFAST_INLINE void for_each_part(const Block& block, Body&& body) const {
+    blocking_.for_each_run(block, [&](const Run& run) RSFAST_LAMBDA {
+      const bool inside =
+          in_place_ && run.top >= margin_ && run.top + kSide + margin_ <= map_.size[2];
+      const Index first = inside ? Index(run.left < margin_) : run.tiles;
+      const Index last =
+          greater(first, lesser(run.tiles, (map_.size[3] - margin_ - run.left) / kSide));
+      const Index cuts[] = {0, first, last, run.tiles};
+      for (int part = 0; part < 3; ++part) {
+        const Index start = cuts[part], count = cuts[part + 1] - start;
+        if (count)
+          body(Run{run.image, run.top, run.left + kSide * start, count, run.first + start},
+               part == 1);
+      }
+    });
   }
 
-  const Index margin_;
+  RSFAST_INLINE Square square(const Run& run, Index tile, bool in_place) const {
+    const Rows rows = pixels_.rows;
+    if (!in_place) return {rows[kSide * tile], width_ * rows.pitch, rows.pitch};
+    const Index offset = row_of(run, -margin_, kSide * tile - margin_, 0).offset;
+    return {map_.as() + offset, map_.stride[2], map_.stride[3]};
+  }
+
+  void copy_in(const Run& run) const {
+    const Index width = kSide * run.tiles + 2 * margin_, pitch = pixels_.rows.pitch;
+    const Index first = greater(0, margin_ - run.left);
+    const Index last = lesser(width, map_.size[3] - run.left + margin_);
+    for (Index i = 0; i < side_; ++i) {
+      const Rows row = pixels_.rows.from(i * width_);
+      const bool inside = run.top + i >= margin_ && run.top + i - margin_ < map_.size[2];
+      std::memset(row[0], 0, (inside ? first : width) * pitch * sizeof(float));
+      if (!inside) continue;
+      read_matrix(row_of(run, i - margin_, first - margin_, last - first), row[first], pitch);
+      std::memset(row[last], 0, (width - last) * pitch * sizeof(float));
+    }
+  }
+
+  // (pixels, channels), from a place that is counted from the run's corner.
+  RSFAST_INLINE Matrix row_of(const Run& run, Index down, Index right, Index count) const {
+    const Index* stride = map_.stride;
+    const Index offset =
+        run.image * stride[0] + (run.top + down) * stride[2] + (run.left + right) * stride[3];
+    return {map_.data, map_.dtype, offset, count, map_.size[1], stride[3], stride[1]};
+  }
+
+  const Blocking& blocking_;
+  const Tensor& map_;
+  const Index margin_, side_, width_;
+  const bool in_place_;
   const Scratch pixels_;
-  Block block_ = {};
-  Index width_ = 0;
 };
 
 // The backward pass meets the taps in reverse.
@@ -194,109 +170,80 @@ Square as_square(const Scratch& taps, bool backward) {
   return {taps.rows[backward ? 8 : 0], 3 * step, step};
 }
 
-// As (source channels, result channels). The forward pass's sources are the weight's inputs, and the
-// backward pass's are its outputs.
-struct Weights {
-  Weights(In weight, bool backward, int threads)
-      : sources(weight.size[!backward]), results(weight.size[backward]), points(sources, results) {
-    const int workers = worker_count(threads, sources, 100 * sources * results);
+// As (source channels, result channels). The forward pass's sources are the weight's inputs, and
+// the backward pass's are its outputs.
+struct Weights : Points {
+  Weights(In weight, bool backward, bool needed, int threads)
+      : Points(needed ? weight.size[!backward] : 0, weight.size[backward]) {
+    const Index sources = weight.size[!backward], results = weight.size[backward];
+    if (!needed) return;
+    const int workers = worker_count(threads, sources, 200 * sources * results);
     parallel_ranges(workers, sources, [&](int, Index first, Index last) {
       const Scratch taps(9, results);
       for (Index source = first; source < last; ++source) {
         taps.read(taps_of(weight, !backward, source));
-        transform<G>(as_square(taps, backward), points.of_row(source), results);
+        transform<G>(as_square(taps, backward), of_row(source), results);
       }
     });
   }
-
-  const Index sources, results;
-  const Points points;
-};
-
-// One worker's convolution of a block.
-struct Convolution {
-  Convolution(const Blocking& most, const Weights& weights)
-      : weights(weights),
-        source(most, weights.sources, 1),
-        result(most, weights.results, 0),
-        sources(most.most_tiles(), weights.sources),
-        results(most.most_tiles(), weights.results) {}
-
-  void read(const Tensor& map, const Block& block) {
-    source.read(map, block);
-    source.for_each_tile([&](Index tile, Square pixels) RSFAST_LAMBDA {
-      transform<Bt>(pixels, sources.of_row(tile), weights.sources);
-    });
-  }
-
-  void write(const Tensor& map, const Block& block) {
-    for (int point = 0; point < kPoints; ++point) {
-      gemm(sources[point].scalars(), weights.points[point], results[point], block.tiles(),
-           weights.results, weights.sources, false);
-    }
-    result.place(block);
-    result.for_each_tile([&](Index tile, Square pixels) RSFAST_LAMBDA {
-      transform<At>(results.of_row(tile), pixels, weights.results);
-    });
-    result.write(map);
-  }
-
-  const Weights& weights;
-  Pixels source, result;
-  const Points sources, results;
 };
 
 }  // namespace
 
 void winograd_forward(In x, In weight, Out y, int threads) {
-  const Blocking blocks(x, weight, threads);
-  const Weights weights(weight, false, threads);
-  parallel_ranges(blocks.workers, blocks.tasks, [&](int, Index start, Index stop) {
-    Convolution convolution(blocks, weights);
-    for (Index task = start; task < stop; ++task) {
-      convolution.read(x, blocks[task]);
-      convolution.write(y, blocks[task]);
-    }
+  const Blocking blocking(x, weight, threads);
+  const Index outputs = weight.size[0], inputs = weight.size[1];
+  const Weights weights(weight, false, true, threads);
+  parallel_ranges(blocking.workers, blocking.tiles, [&](int, Index first, Index last) {
+    const Tiles source(blocking, x, 1), result(blocking, y, 0);
+    // Each point's result takes the place of the point before it, which is still in cache.
+    const Points points(blocking.most_tiles, greater(inputs, outputs), kPoints + 1);
+    blocking.for_each_block(first, last, [&](const Block& block) {
+      source.read<Bt>(block, points, 1);
+      for (int point = 0; point < kPoints; ++point) {
+        gemm(points[point + 1].scalars(), weights[point], points[point], block.tiles, outputs,
+             inputs, false);
+      }
+      result.write(block, points);
+    });
   });
 }
 
 // A gradient that is not needed is None.
 void winograd_backward(In dy, In x, In weight, Out dx, Out d_weight, int threads) {
-  const Blocking blocks(x, weight, threads);
+  const Blocking blocking(x, weight, threads);
   const Index outputs = weight.size[0], inputs = weight.size[1];
-  const Index rows = d_weight.data ? blocks.workers * outputs : 0;
-  const Weights weights(weight, true, threads);
-  const Points d_points(rows, inputs);  // each worker's sums, one below another
-  parallel_ranges(blocks.workers, blocks.tasks, [&](int worker, Index start, Index stop) {
-    Convolution convolution(blocks, weights);
-    for (Index task = start; task < stop; ++task) {
-      const Block block = blocks[task];
-      convolution.read(dy, block);
-      if (dx.data) convolution.write(dx, block);
-      if (!rows) continue;
-
-      // x stands where that convolution's own upstream gradient would, so dy's transform serves
-      // again.
-      convolution.result.read(x, block);
-      convolution.result.for_each_tile([&](Index tile, Square pixels) RSFAST_LAMBDA {
-        transform<A>(pixels, convolution.results.of_row(tile), inputs);
-      });
+  const int sums = d_weight.data ? blocking.workers * kPoints : 0;
+  const Weights weights(weight, true, dx.data, threads);
+  const Points d_points(outputs, inputs, sums);  // one worker's after another's
+  parallel_ranges(blocking.workers, blocking.tiles, [&](int worker, Index first, Index last) {
+    const Tiles source(blocking, dy, 1), input(blocking, x, 0), result(blocking, dx, 0);
+    const Points sources(blocking.most_tiles, outputs), results(blocking.most_tiles, inputs);
+    blocking.for_each_block(first, last, [&](const Block& block) {
+      // dx is a convolution of dy. x stands where that convolution's own upstream gradient would,
+      // so dy's transform serves the weight's gradient too.
+      source.read<Bt>(block, sources);
+      if (sums) input.read<A>(block, results);
       for (int point = 0; point < kPoints; ++point) {
-        gemm(convolution.sources[point].transposed(), convolution.results[point],
-             d_points[point].from(worker * outputs), outputs, inputs, block.tiles(), true);
+        if (sums) {
+          gemm(sources[point].transposed(), results[point], d_points[worker * kPoints + point],
+               outputs, inputs, block.tiles, block.first != first);
+        }
+        if (!dx.data) continue;
+        gemm(sources[point].scalars(), weights[point], results[point], block.tiles, inputs, outputs,
+             false);
       }
-    }
+      if (dx.data) result.write(block, results);
+    });
   });
-  if (!rows) return;
+  if (!sums) return;
 
-  const int workers = worker_count(threads, outputs, 100 * rows * inputs);
+  const int workers = worker_count(threads, outputs, 200 * blocking.workers * outputs * inputs);
   parallel_ranges(workers, outputs, [&](int, Index start, Index stop) {
     const Scratch taps(9, inputs);
     for (Index output = start; output < stop; ++output) {
-      for (Index row = output + outputs; row < rows; row += outputs) {
-        for (int point = 0; point < kPoints; ++point) {
-          add_scaled(d_points[point][output], 1.f, d_points[point][row], inputs);
-        }
+      for (int other = kPoints; other < sums; ++other) {
+        add_scaled(d_points[other % kPoints][output], 1.f, d_points[other][output], inputs);
       }
       transform<Gt>(d_points.of_row(output), as_square(taps, true), inputs);
       taps.write(taps_of(d_weight, 0, output));

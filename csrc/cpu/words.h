@@ -22,6 +22,7 @@ RSFAST_INLINE Words load_words(const T* p, Index count) {
 #if defined(__AVX512F__)
   return Words(_mm512_maskz_loadu_epi16((1u << (count * sizeof(T) / 2)) - 1, p));
 #else
+  if constexpr (kPerWord<T> == 1) return Words(load(p, count));
   Words words = {};
   std::memcpy(&words, p, count * sizeof(T));
   return words;

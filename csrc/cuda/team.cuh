@@ -13,7 +13,9 @@ namespace rsfast::cuda {
 
 constexpr int kThreads = 128;
 
-__device__ __forceinline__ Index thread_index() { return Index(blockIdx.x) * kThreads + threadIdx.x; }
+__device__ __forceinline__ Index thread_index() {
+  return Index(blockIdx.x) * kThreads + threadIdx.x;
+}
 
 // Calls body(pointer) with the tensor's data in its own type.
 template <class Body>
@@ -41,7 +43,9 @@ struct Team {
   static RSFAST_TEAM void set(float& v, int, float value) { v = value; }
   static RSFAST_TEAM bool leads() { return own_lane() == 0; }
 
-  static RSFAST_TEAM float lane(float v, int index) { return __shfl_sync(members(), v, index, kSize); }
+  static RSFAST_TEAM float lane(float v, int index) {
+    return __shfl_sync(members(), v, index, kSize);
+  }
   static RSFAST_TEAM float sum(float v) {
     RSFAST_UNROLL for (int gap = kSize / 2; gap; gap /= 2) v += __shfl_xor_sync(members(), v, gap);
     return v;
@@ -58,7 +62,11 @@ struct Team {
 
   static RSFAST_TEAM int32_t to_int(float v) { return int32_t(v); }
   static RSFAST_TEAM float to_float(int32_t v) { return float(v); }
-  static RSFAST_TEAM int32_t gather(const int32_t* words, int32_t index) { return words[index]; }
+  static RSFAST_TEAM void gather_square(const int32_t* words, int32_t index, int right, int below,
+                                        int32_t (&corners)[4]) {
+    RSFAST_UNROLL for (int i = 0; i < 4; ++i) corners[i] =
+        words[index + i % 2 * right + i / 2 * below];
+  }
 
   static RSFAST_TEAM float element(const Tensor& tensor, Index at) {
     float value;
@@ -71,9 +79,10 @@ struct Team {
   static RSFAST_TEAM void store(const Tensor& tensor, Index at, float v, Index count) {
     if (own_lane() < count) with_data(tensor, [&](auto* data) { data[at + own_lane()] = v; });
   }
-  static RSFAST_TEAM void store_pixels(const Tensor& tensor, Index at, Index step, float (&bands)[4],
-                                       Index band_count, Index count) {
-    RSFAST_UNROLL for (int band = 0; band < 4; ++band) {
+  template <int Bands>
+  static RSFAST_TEAM void store_pixels(const Tensor& tensor, Index at, Index step,
+                                       float (&bands)[Bands], Index band_count, Index count) {
+    RSFAST_UNROLL for (int band = 0; band < Bands; ++band) {
       if (own_lane() >= count || band >= band_count) continue;
       with_data(tensor, [&](auto* data) { data[at + own_lane() * step + band] = bands[band]; });
     }
@@ -103,7 +112,8 @@ void launch(void (*kernel)(Arguments...), Index threads, Stream stream, Argument
 }
 
 template <class Pass>
-__global__ void __launch_bounds__(kThreads) pass_kernel(const __grid_constant__ Pass pass, Index tasks) {
+__global__ void __launch_bounds__(kThreads)
+    pass_kernel(const __grid_constant__ Pass pass, Index tasks) {
   const Index task = thread_index() / Team::kSize;
   if (task < tasks) pass.template run<Team>(task);
 }

@@ -33,7 +33,10 @@ def train(
     seed: Annotated[int, Option(help="Of the initial weights and the augmentation.")] = 0,
     cache: Annotated[
         float | None,
-        Option(help="GB of decoded images to keep.", show_default="4, or a quarter of a GPU's free memory"),
+        Option(
+            help="GB of decoded images to keep.",
+            show_default="4, or a quarter of a GPU's free memory",
+        ),
     ] = None,
     graphs: Annotated[bool, Option(help="On a GPU, replay each step from a CUDA graph.")] = True,
     out: Annotated[

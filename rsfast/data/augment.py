@@ -54,7 +54,9 @@ def plan_mosaics(sources: Sequence[Source], size: int, rng: np.random.Generator)
     own = np.arange(count).repeat([len(source.rows) for source in sources])[:, None]
     corners = rows[:, 1:].reshape(-1, 2, 2)  # (box, corner, x or y)
     whole = origin[own] + zoom[own] * np.where(swapped[own], corners[..., ::-1], corners)
-    whole = np.stack([np.minimum(whole[:, 0], whole[:, 1]), np.maximum(whole[:, 0], whole[:, 1])], 1)
+    whole = np.stack(
+        [np.minimum(whole[:, 0], whole[:, 1]), np.maximum(whole[:, 0], whole[:, 1])], 1
+    )
     visible = whole.clip(low[own], (low + extent)[own])
     seen, full = (np.diff(boxes, axis=1).prod((1, 2)) for boxes in (visible, whole))
     targets = np.hstack([own // 4, rows[:, :1], visible.reshape(-1, 4)])

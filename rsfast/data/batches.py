@@ -43,10 +43,14 @@ class TrainingBatches:
         """Images (B, 3, imgsz, imgsz) and targets (T, 6), on the device."""
         pool, rng = self.pool, np.random.default_rng([self.seed, number])
         # Near-equal batches, since a small last one would disturb the batch norms.
-        batches = [b.tolist() for b in np.array_split(rng.permutation(len(pool.samples)), len(self))]
+        batches = [
+            b.tolist() for b in np.array_split(rng.permutation(len(pool.samples)), len(self))
+        ]
         uncached = [[index for index in batch if index not in pool.cached] for batch in batches]
         recent: deque[Source] = deque(maxlen=pool.ring)
-        for batch, decoded in zip(batches, map_batches(pool.decode, uncached, self.device), strict=True):
+        for batch, decoded in zip(
+            batches, map_batches(pool.decode, uncached, self.device), strict=True
+        ):
             stored = {image.number: pool.store(image) for image in decoded}
             recent.extend(stored.get(index) or pool.cached[index] for index in batch)
             own = np.arange(len(recent) - len(batch), len(recent))

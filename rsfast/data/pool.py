@@ -52,11 +52,9 @@ class ImagePool:
     def decode(self, index: int) -> Decoded:
         """Any thread may call this."""
         sample = self.samples[index]
-        source = read_image(sample.image)
-        image = fit_long_side(source, self.imgsz)
-        boxes = sample.boxes * np.tile(np.divide(image.size, source.size), 2)
-        pixels = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8)
-        pixels = pixels.reshape(image.height, image.width, -1)
+        image = read_image(sample.image)
+        pixels = fit_long_side(image, self.imgsz)
+        boxes = sample.boxes * np.tile(np.divide(pixels.shape[1::-1], image.size), 2)
         rows = np.hstack([sample.labels[:, None], boxes])
         return Decoded(index, staged(pixels, torch.uint8, self.pixels.device), rows)
 

@@ -20,6 +20,10 @@ CASES = [
     cases.mhsa_case((2, 128, 13, 21)),
     cases.pfem_case((2, 40, 13, 21)),
     cases.focal_ciou_case(1001),
+    cases.block_case((4, 40, 23, 29), 36, 3),
+    cases.block_case((4, 19, 45, 57), 36, 3, 2),
+    cases.detection_loss_case(3, 11, 160),
+    cases.mosaic_case(2, 3, 75),
 ]
 
 
@@ -49,8 +53,10 @@ def results(module: nn.Module, inputs: Sequence[Tensor], backend: str) -> dict[s
         # Multiples of 1/32 are the same in every dtype.
         noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
         upstream = torch.empty_like(output).copy_((noise * 32).round() / 32)
-        gradients = torch.autograd.grad(output, list(leaves.values()), upstream)
-    found = dict(zip(leaves, gradients, strict=True))
+        found = {}
+        if output.requires_grad:
+            gradients = torch.autograd.grad(output, list(leaves.values()), upstream)
+            found = dict(zip(leaves, gradients, strict=True))
     return {"output": output.detach(), **found, **dict(module.named_buffers())}
 
 
@@ -111,4 +117,6 @@ def check_ops(device: torch.device) -> Iterator[Check]:
                 for layout in cases.FORMATS
                 for error in errors(module, [cases.laid_out(t, layout) for t in inputs])
             ]
-            yield Check(case.name, name, max(found, key=lambda error: error.share_of_limit))
+            yield Check(
+                case.name.rstrip(","), name, max(found, key=lambda error: error.share_of_limit)
+            )

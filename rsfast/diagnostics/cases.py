@@ -5,20 +5,26 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rsfast import ops
+from rsfast.data.augment import Source, plan_mosaics
 from rsfast.models import create_model
-from rsfast.nn import EMA, MHSA, PFEM, FocalCIoULoss
+from rsfast.models.detector import STRIDES
+from rsfast.nn import EMA, MHSA, PFEM, ConvBNAct, FocalCIoULoss
 from rsfast.ops.attention.reference import merge_heads, unpack
+from rsfast.ops.detection_loss.predictions import BINS, BOX_WIDTH, Level
 from rsfast.ops.ema.reference import ema
 from rsfast.ops.focal_ciou.reference import focal_ciou
+from rsfast.ops.mosaic import padded_bands
 from rsfast.ops.pfem.reference import pfem_gate
 
 Shape = tuple[int, ...]
 
+CLASSES = 20
 FORMATS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
 
 
@@ -109,17 +115,84 @@ def focal_ciou_case(pairs: int, **targets: float) -> Case:
     return Case("Focal-CIoU", (pairs, 4), FocalCIoULoss, inputs, plain, **targets)
 
 
+def block_case(shape: Shape, out_channels: int, size: int, stride: int = 1) -> Case:
+    def plain(m: ConvBNAct, x: Tensor) -> Tensor:
+        return F.silu(m.bn(m.conv(x)), inplace=True)
+
+    name = f"ConvBNAct {size}x{size}{f'/{stride}' * (stride > 1)} to {out_channels},"
+    module = partial(ConvBNAct, shape[1], out_channels, size, stride)
+    return Case(name, shape, module, partial(_maps, shape), plain)
+
+
+def _targets(batch: int, boxes: int, imgsz: int) -> Tensor:
+    count = boxes * batch
+    indices = torch.stack([torch.arange(count) // boxes, torch.randint(CLASSES, (count,))], dim=1)
+    return torch.cat([indices, _boxes(count, imgsz)], dim=1)
+
+
+class DetectionLoss(nn.Module):
+    """Of a head's logits, against fixed targets."""
+
+    targets: Tensor
+
+    def __init__(self, targets: Tensor, levels: list[Level], gamma: float = 0.0) -> None:
+        super().__init__()
+        self.levels, self.gamma = levels, gamma
+        self.register_buffer("targets", targets, persistent=False)
+
+    def forward(self, box_logits: Tensor, class_logits: Tensor) -> Tensor:
+        return ops.detection_loss(box_logits, class_logits, self.levels, self.targets, self.gamma)
+
+
+def detection_loss_case(batch: int, boxes: int, imgsz: int) -> Case:
+    levels = [Level(stride, imgsz // stride, imgsz // stride) for stride in STRIDES]
+    cells = (batch, sum(level.height * level.width for level in levels))
+
+    def inputs() -> list[Tensor]:
+        near = -0.5 * torch.arange(BINS).repeat(4)  # boxes of a trained model's sizes
+        logits = torch.randn(*cells, BOX_WIDTH) + near, torch.randn(*cells, CLASSES) - 4
+        return [t.requires_grad_() for t in logits]
+
+    return Case(
+        "Detection loss",
+        (batch, boxes),
+        lambda: DetectionLoss(_targets(batch, boxes, imgsz), levels),
+        inputs,
+    )
+
+
+class Mosaics(nn.Module):
+    """Of random images, in the dtype of the colour factors that it is given."""
+
+    pool: Tensor
+    patches: Tensor
+
+    def __init__(self, batch: int, bands: int, size: int) -> None:
+        super().__init__()
+        self.shape, area = (bands, size, size), size * size
+        sources = [Source(i, (size, size // 2 + i), np.zeros((0, 5))) for i in range(4)] * batch
+        patches = plan_mosaics(sources, size, np.random.default_rng(0)).patches
+        pool = torch.randint(256, (4, area, padded_bands(bands)), dtype=torch.uint8)
+        self.register_buffer("pool", pool, persistent=False)
+        self.register_buffer("patches", torch.from_numpy(patches), persistent=False)
+
+    def forward(self, colours: Tensor) -> Tensor:
+        return ops.mosaic(self.pool, self.patches, colours, self.shape, 114, colours.dtype)
+
+
+def mosaic_case(batch: int, bands: int, size: int) -> Case:
+    module = partial(Mosaics, batch, bands, size)
+    return Case("Mosaic", (batch, bands, size, size), module, lambda: [0.5 + torch.rand(batch, 2)])
+
+
 def model_case(name: str, batch: int, imgsz: int, *, with_targets: bool) -> Case:
-    """A detector at 20 classes. With targets, 30 boxes an image, it gives the loss."""
+    """With targets, 30 boxes an image, a detector gives its loss."""
     shape = (batch, 3, imgsz, imgsz)
 
     def inputs() -> list[Tensor]:
-        count = 30 * batch
-        indices = torch.stack([torch.arange(count) % batch, torch.randint(20, (count,))], dim=1)
-        targets = torch.cat([indices, _boxes(count, imgsz)], dim=1)
-        return [torch.rand(shape), targets] if with_targets else [torch.rand(shape)]
+        return [torch.rand(shape), *([_targets(batch, 30, imgsz)] if with_targets else [])]
 
-    return Case(name, shape, partial(create_model, name, 20), inputs)
+    return Case(name, shape, partial(create_model, name, CLASSES), inputs)
 
 
 TARGET_CASES = [
@@ -140,4 +213,8 @@ OTHER_CASES = [
     *map(pfem_case, [(1, 128, 20, 20), (4, 128, 25, 25), (2, 64, 32, 32), (3, 24, 13, 37)]),
     pfem_case((1, 32, 160, 160)),
     *map(focal_ciou_case, [1, 37, 30_001]),
+    block_case((1, 64, 40, 40), 64, 3),
+    block_case((2, 48, 37, 53), 96, 3, 2),
+    block_case((4, 320, 13, 13), 160, 1),
+    block_case((3, 24, 100, 76), 24, 3),
 ]

@@ -154,18 +154,27 @@ class Comparison:
 
 
 def compare(
-    case: Case, setting: Setting, *, compiled: bool = False, seconds: float = 2.0
+    case: Case,
+    setting: Setting,
+    *,
+    compiled: bool = False,
+    seconds: float = 2.0,
+    peer: Case | None = None,
 ) -> Comparison:
-    """Race the kernels against eager PyTorch and, if `compiled`, torch.compile."""
-    # Models choose their own format, and boxes have none.
-    layouts = list(FORMATS) if case.plain and len(case.shape) == 4 else ["channels-last"]
+    """Race the kernels against eager PyTorch and, if `compiled`, torch.compile.
+
+    These run `peer`, if there is one, in place of the case's own plain form.
+    """
     if compiled:
         torch.compiler.reset()  # past its limit of recompilations it would fall back to eager
-    contenders = {
-        f"{way} {layout}" if len(layouts) > 1 else way: Contender(case, setting, way, layout)
-        for way in ("fused", "eager", "compiled")[: 3 if compiled else 2]
-        for layout in layouts
-    }
+    contenders = {}
+    for way in ("fused", "eager", "compiled")[: 3 if compiled else 2]:
+        own = case if way == "fused" else peer or case
+        # rsfast's models choose their own format, and boxes have none.
+        has_formats = len(own.shape) == 4 and (own.plain or own is peer)
+        for layout in FORMATS if has_formats else ["channels-last"]:
+            name = f"{way} {layout}" if has_formats else way
+            contenders[name] = Contender(own, setting, way, layout)
     medians = race(contenders, seconds)
     saved = {
         way: min(c.saved_bytes() for c in contenders.values() if c.way == way) / 1e6

@@ -18,7 +18,11 @@ class Validation:
     """For a detector whose weights may change. It keeps up to `cache_bytes` of decoded images."""
 
     def __init__(
-        self, detector: Detector, samples: Sequence[Sample], names: Sequence[str], cache_bytes: int = 0
+        self,
+        detector: Detector,
+        samples: Sequence[Sample],
+        names: Sequence[str],
+        cache_bytes: int = 0,
     ) -> None:
         require_common_class(detector.names, names)
         require_boxes(samples)
@@ -29,7 +33,9 @@ class Validation:
         step = max(1, READ_PIXELS // self.detector.imgsz**2)
         runs = [self.samples[i : i + step] for i in range(0, len(self.samples), step)]
         found: list[Detections] = []
-        for run, images in zip(runs, map_batches(self._read, runs, self.detector.device), strict=True):
+        for run, images in zip(
+            runs, map_batches(self._read, runs, self.detector.device), strict=True
+        ):
             found += self._detect(images)
             for sample, image in zip(run, images, strict=True):
                 if sample not in self.cached and image.pixels.nbytes <= self.room:

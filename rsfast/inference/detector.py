@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from rsfast.data.images import BANDS, PADDING, ImageSource, fit_long_side, read_image
@@ -38,7 +37,7 @@ class Detections:
 class Prepared(NamedTuple):
     """An image as the model takes it: scaled, then padded to a multiple of the largest stride."""
 
-    pixels: np.ndarray  # (H, W, 3) uint8
+    pixels: np.ndarray  # uint8 (H, W, 4), as fit_long_side gives
     source_size: tuple[int, int]
     scaled_size: tuple[int, int]
 
@@ -64,16 +63,16 @@ class Detector:
         """Any thread may call this."""
         image = read_image(source)
         scaled = fit_long_side(image, self.imgsz)
-        width, height = (side + -side % STRIDES[-1] for side in scaled.size)
-        padded = Image.new("RGB", (width, height), (PADDING,) * BANDS)
-        padded.paste(scaled)
-        return Prepared(np.asarray(padded), image.size, scaled.size)
+        height, width, _ = scaled.shape
+        padded = np.full((*(n + -n % STRIDES[-1] for n in (height, width)), 4), PADDING, np.uint8)
+        padded[:height, :width] = scaled
+        return Prepared(padded, image.size, (width, height))
 
     @torch.no_grad()
     def detect(self, images: Sequence[Prepared], conf: float, iou: float = 0.7) -> list[Detections]:
         """For images of one padded size, as one batch."""
         pixels = torch.from_numpy(np.stack([image.pixels for image in images])).to(self.device)
-        outputs = self.model(pixels.permute(0, 3, 1, 2).float().div_(255)).cpu()
+        outputs = self.model(pixels[..., :BANDS].permute(0, 3, 1, 2).float().div_(255)).cpu()
         if not outputs.isfinite().all():
             raise ValueError("The model's outputs are not finite, so its weights are damaged.")
         return [self._select(*pair, conf, iou) for pair in zip(outputs, images, strict=True)]
@@ -83,7 +82,9 @@ class Detector:
         centres, sizes = output[:2].T, output[2:4].T
         limits = torch.tensor(image.source_size * 2, dtype=torch.float32)
         boxes = torch.cat([centres - sizes / 2, centres + sizes / 2], dim=1)
-        boxes = (boxes * (limits / torch.tensor(image.scaled_size * 2))).clamp(min=0).minimum(limits)
+        boxes = (
+            (boxes * (limits / torch.tensor(image.scaled_size * 2))).clamp(min=0).minimum(limits)
+        )
         found = ((scores > conf) & (boxes[:, 2:] > boxes[:, :2]).all(1)).nonzero()[:, 0]
         found = found[nms(boxes[found], scores[found], labels[found], iou)]
         return Detections(boxes[found], scores[found], labels[found], self.names)

@@ -2,13 +2,16 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from rsfast.ops import kernels
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 BACKENDS = ("auto", "fused", "reference")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -20,6 +23,12 @@ _warned: set[str] = set()
 
 class BackendError(RuntimeError):
     """The back end is "fused", and the call has no kernel."""
+
+
+def compile_time_constant(function: Function) -> Function:
+    """As torch.compiler.assume_constant_result, without its import of the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 @contextmanager
@@ -59,6 +68,7 @@ def use_kernel(x: Tensor, gpu_kernels: kernels.GpuKernels, plain_layers: bool = 
     return plain_layers and x.numel() > 0  # an empty tensor needs no kernel
 
 
+@compile_time_constant
 def _has_kernel(device: torch.device, dtype: torch.dtype, gpu_kernels: kernels.GpuKernels) -> bool:
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         reason = "exported graphs hold only standard operators."
@@ -75,7 +85,3 @@ def _has_kernel(device: torch.device, dtype: torch.dtype, gpu_kernels: kernels.G
             warnings.warn(f"{problem} Until then the slower reference runs.", stacklevel=2)
     fall_back(reason)
     return False
-
-
-# What torch.compiler.assume_constant_result does, without its import of the compiler.
-_has_kernel._dynamo_marked_constant = True  # type: ignore[attr-defined]

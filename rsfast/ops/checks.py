@@ -34,8 +34,8 @@ def check_tensors(
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast would give a convolution of x, if it applies."""
-    kind = x.device.type
-    if kind == "meta" or x.dtype is torch.float64 or not torch.is_autocast_enabled(kind):
+    kind = "cpu" if x.is_meta else x.device.type  # meta has no autocast of its own
+    if x.dtype is torch.float64 or not torch.is_autocast_enabled(kind):
         return None
     return torch.get_autocast_dtype(kind)
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 def resolve_device(name: str | int | torch.device | None = None) -> torch.device:
@@ -28,7 +29,13 @@ def training_dtype(device: torch.device) -> torch.dtype:
     """The narrowest type that the hardware multiplies natively."""
     if device.type == "cuda":
         capability = torch.cuda.get_device_capability(device)[0]
-        return torch.bfloat16 if capability >= 8 else torch.float16 if capability == 7 else torch.float32
+        return (
+            torch.bfloat16
+            if capability >= 8
+            else torch.float16
+            if capability == 7
+            else torch.float32
+        )
     return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 

@@ -116,7 +116,9 @@ def differentiable(
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"rsfast_{operator.name}", (torch.autograd.Function,), methods)
-    _library.impl(operator.name, lambda *arguments: function.apply(*arguments, operator), "Autograd")
+    _library.impl(
+        operator.name, lambda *arguments: function.apply(*arguments, operator), "Autograd"
+    )
     # Function.apply wraps this for torch.func transforms, which never reach a kernel.
     apply = super(torch.autograd.Function, function).apply
 
@@ -136,8 +138,9 @@ def _through_reference(
     d_results: Tensors,
 ) -> Sequence[Tensor | None]:
     backend.fall_back("there is no kernel for double backward.")
-    # Views, so that no gradient flows between inputs that were computed from one another.
-    inputs: list[Any] = [t if t is None else t.float().view_as(t) for t in tensors]
+    # Aliases, so that no gradient flows between inputs that were computed from one another. A view
+    # would change the stride of a batch of 1, which torch's batch norm then misreads on a CPU.
+    inputs: list[Any] = [t if t is None else t.float()[...] for t in tensors]
     needed = [need and t is not None for t, need in zip(inputs, needed, strict=False)]
     wanted = [t for t, need in zip(inputs, needed, strict=True) if need]
     if not wanted:

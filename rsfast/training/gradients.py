@@ -1,13 +1,14 @@
 """Forward, loss and backward. It reads nothing on the host, so a CUDA graph can hold it."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call
 
 from rsfast.models import DetectionModel
-from rsfast.nn import ConvBNAct
+from rsfast.nn import EMA, PFEM
 from rsfast.training.tuning import timing_convolutions
 
 
@@ -20,17 +21,17 @@ class Gradients:
         self.gradients = [torch.zeros_like(p) for p in self.parameters.values()]
         for parameter, gradient in zip(self.parameters.values(), self.gradients, strict=True):
             parameter.grad = gradient
-        # On a GPU, autocast would cast each weight and its gradient in a launch of their own.
+        # On a GPU, autocast would cast each weight and each gradient in a launch of its own.
         self.lowered = {
-            f"{name}.conv.weight": torch.empty_like(block.conv.weight, dtype=dtype, requires_grad=True)
-            for name, block in model.named_modules()
-            if isinstance(block, ConvBNAct) and dtype is not torch.float32 and not block.conv.weight.is_cpu
+            name: torch.empty_like(parameter, dtype=dtype, requires_grad=True)
+            for name, parameter in _library_parameters(model)
+            if dtype is not torch.float32 and not parameter.is_cpu
         }
 
     @timing_convolutions()
     def __call__(self, images: Tensor, targets: Tensor) -> Tensor:
         _copy_together(list(self.lowered.values()), [self.parameters[n] for n in self.lowered])
-        kind, low = "cpu" if images.is_cpu else "cuda", self.dtype is not torch.float32
+        kind, low = "cuda" if images.is_cuda else "cpu", self.dtype is not torch.float32
         with torch.autocast(kind, self.dtype if low else None, low, cache_enabled=False):
             found = functional_call(self.model, self.lowered, (images, targets), tie_weights=False)
         losses = torch.stack(list(found.values()))
@@ -39,8 +40,17 @@ class Gradients:
         return losses.detach()
 
 
+def _library_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those that cuDNN and cuBLAS read. rsfast's own kernels take float32 as it is."""
+    for path, block in model.named_modules():
+        for name, layer in block.named_children():
+            in_kernel = isinstance(block, EMA) or (isinstance(block, PFEM) and layer is block.gate)
+            if isinstance(layer, nn.Conv2d | nn.Linear) and not in_kernel:
+                yield from layer.named_parameters(f"{path}.{name}")
+
+
 @torch.no_grad()
-def _copy_together(destinations: list[Tensor], sources: list[Tensor] | tuple[Tensor, ...]) -> None:
+def _copy_together(destinations: list[Tensor], sources: Sequence[Tensor]) -> None:
     """torch copies a list in one launch only if it has one dtype, and each pair one layout."""
     groups = defaultdict(list)
     for to, source in zip(destinations, sources, strict=True):

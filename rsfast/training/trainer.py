@@ -47,7 +47,9 @@ class Trainer:
         """Take a step on each batch, and give its losses. Any that is not finite is an error."""
         steps = (self.step(images, targets) for images, targets in batches)
         while found := list(islice(steps, STEPS_A_GPU_READ if self.device.type == "cuda" else 1)):
-            for number, values in enumerate(torch.stack(found).tolist(), self.taken - len(found) + 1):
+            for number, values in enumerate(
+                torch.stack(found).tolist(), self.taken - len(found) + 1
+            ):
                 # Under loss scaling, a step whose gradient overflows is skipped.
                 if not all(map(math.isfinite, values[:-1] if self.scaler.is_enabled() else values)):
                     raise FloatingPointError(

@@ -1,44 +1,61 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
-from rsfast.data import batches, open_dataset
-from rsfast.data.augment import augment
+from rsfast import ops
+from rsfast.data import batches, open_dataset, pool
+from rsfast.data.augment import Source, plan_mosaics
+
+CPU = torch.device("cpu")
+COLOURS = np.array([(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0)])
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_boxes_stay_on_their_objects(seed):
     """Each image holds one coloured block, whose pixels give the box independently."""
-    rng, four = np.random.default_rng(seed), []
-    colours = np.array([(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0)])
-    for label, colour in enumerate(colours):
+    rng, images, sources = np.random.default_rng(seed), np.zeros((4, 90, 128, 4), np.uint8), []
+    for label, colour in enumerate(COLOURS):
         (x, y), (w, h) = rng.integers(10, 40, 2), rng.integers(20, 45, 2)
-        pixels = np.zeros((90, 128, 3), np.uint8)
-        pixels[y : y + h, x : x + w] = colour
-        four.append((Image.fromarray(pixels), np.array([[label, x, y, x + w, y + h]], float)))
-    before = [rows.copy() for _, rows in four]
-    image, rows = augment(four, 128, rng)
-    pixels = np.asarray(image, int)
-    strong = pixels - pixels.min(2, keepdims=True) > 40
-    assert image.size == (128, 128)
-    for label, *box in rows:
-        ys, xs = np.nonzero((strong == (colours[int(label)] > 0)).all(2))
+        images[label, y : y + h, x : x + w, :3] = colour
+        sources.append(Source(label, (128, 90), np.array([[label, x, y, x + w, y + h]], float)))
+    before = [source.rows.copy() for source in sources]
+    patches, colours, targets = map(torch.from_numpy, plan_mosaics(sources * 3, 128, rng))
+    painted = ops.mosaic(torch.from_numpy(images).flatten(1, 2), patches, colours, (3, 128, 128))
+    pixels = 255 * painted.permute(0, 2, 3, 1).numpy()
+    strong = pixels - pixels.min(3, keepdims=True) > 40
+    assert len(targets)
+    for image, label, *box in targets.tolist():
+        ys, xs = np.nonzero((strong[int(image)] == (COLOURS[int(label)] > 0)).all(2))
         np.testing.assert_allclose(box, [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], atol=1.6)
-    assert all(np.array_equal(a, rows) for a, (_, rows) in zip(before, four, strict=True))
+    assert all(np.array_equal(a, b.rows) for a, b in zip(before, sources, strict=True))
 
 
-def test_batches_depend_on_the_seed_and_epoch_but_not_on_the_cache(scenes, monkeypatch):
-    def epoch(seed, number):
-        source = batches.TrainingBatches(
-            open_dataset(scenes).samples, 64, 8, seed, torch.device("cpu")
-        )
-        return list(source.epoch(number))
+def test_all_eight_orientations_occur():
+    sources = [Source(0, (50, 30), np.zeros((0, 5)))] * 200
+    patches = plan_mosaics(sources, 64, np.random.default_rng(0)).patches.reshape(200, 13)
+    assert len(np.unique(np.sign(patches[:, [7, 8, 10, 11]]), axis=0)) == 8
 
-    first = epoch(0, 1)
+
+def epochs(scenes, numbers, seed=0, batch=8, **options):
+    source = batches.TrainingBatches(open_dataset(scenes).samples, 64, batch, seed, CPU, **options)
+    return [pair for number in numbers for pair in source.epoch(number)]
+
+
+def test_batches_depend_on_the_seed_and_the_epoch(scenes):
+    first = epochs(scenes, [1])
     assert [images.shape for images, _ in first] == [(7, 3, 64, 64), (7, 3, 64, 64), (6, 3, 64, 64)]
     assert all(0 <= i.min() < i.max() <= 1 and t[:, 0].max() < len(i) for i, t in first)
-    assert not torch.equal(first[0][0], epoch(0, 2)[0][0])
-    assert not torch.equal(first[0][0], epoch(1, 1)[0][0])
-    monkeypatch.setattr(batches, "CACHE_BYTES", 0)
-    torch.testing.assert_close(epoch(0, 1), first, rtol=0, atol=0)
+    assert not torch.equal(first[0][0], epochs(scenes, [2])[0][0])
+    assert not torch.equal(first[0][0], epochs(scenes, [1], seed=1)[0][0])
+    torch.testing.assert_close(epochs(scenes, [0, 1])[3:], first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("slots", "decoded"), [(0, 40), (11, 35), (20, 20)])
+def test_the_cache_saves_decoding_and_changes_no_batch(scenes, monkeypatch, slots, decoded):
+    """There are 20 images, and a ring of 6 slots for those that the cache cannot hold."""
+    monkeypatch.setattr(batches, "PARTNER_BATCHES", 2)
+    expected, paths, read = epochs(scenes, [1, 2], batch=3), [], pool.read_image
+    monkeypatch.setattr(pool, "read_image", lambda path: (paths.append(path), read(path))[1])
+    found = epochs(scenes, [1, 2], batch=3, cache_bytes=slots * 64 * 64 * 4)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert len(paths) == decoded

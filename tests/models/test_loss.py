@@ -3,15 +3,9 @@ import torch
 
 import rsfast
 from rsfast.diagnostics.accuracy import relative_error
-from rsfast.models.assignment import _candidates, assign
-from rsfast.models.head import Level, Predictions
+from rsfast.diagnostics.cases import model_case
+from rsfast.diagnostics.speed import Contender, Setting
 from tests.models.helpers import random_targets
-
-LEVELS = [Level(8, 12, 16), Level(16, 6, 8), Level(32, 3, 4)]
-
-
-def flat_predictions():
-    return Predictions(torch.zeros(1, 252, 64), torch.zeros(1, 252, 1), LEVELS)
 
 
 @pytest.fixture
@@ -19,35 +13,13 @@ def model():
     return rsfast.create_model("rs-featfusenet", num_classes=3)
 
 
-def test_candidates_are_the_anchors_strictly_inside_the_widened_box():
-    # Some edges fall on anchors, and some outside the image.
-    boxes = random_targets(300, 1, 1, (160, 130))[:, 2:].round() - 16
-    centres = flat_predictions().anchors()[0]
-    middle, half = (
-        (boxes[:, :2] + boxes[:, 2:]) / 2,
-        (boxes[:, 2:] - boxes[:, :2]).clamp(min=16) / 2,
+def test_the_fused_model_keeps_less_for_backward():
+    case, setting = (
+        model_case("rs-featfusenet", 2, 128, with_targets=True),
+        Setting(torch.device("cpu")),
     )
-    inside = ((centres - middle[:, None]).abs() < half[:, None]).all(2)
-    assert torch.equal(torch.stack(_candidates(boxes, LEVELS), dim=1), inside.nonzero())
-
-
-def test_every_small_box_has_a_candidate():
-    boxes = random_targets(500, 1, 1, (128, 96), sides=(2, 20))[:, 2:]
-    assert len(_candidates(boxes, LEVELS)[0].unique()) == 500
-
-
-def test_ties_go_to_the_lower_anchor():
-    predictions = flat_predictions()
-    predictions.class_logits.fill_(-float("inf"))  # every metric is 0
-    zero, box = torch.zeros(1, dtype=torch.long), torch.tensor([[0.0, 0, 128, 96]])
-    assert assign(predictions, zero, zero, box).cell.tolist() == list(range(10))
-
-
-def test_a_box_that_nothing_overlaps_takes_no_anchor_from_others():
-    predictions = flat_predictions()
-    predictions.class_logits.fill_(-float("inf"))
-    zero, box = torch.zeros(1, dtype=torch.long), torch.tensor([[40.0, 40, 70, 70]])
-    assert assign(predictions, zero, zero, box).cell.tolist() == []
+    fused, eager = (Contender(case, setting, way, "channels-last") for way in ("fused", "eager"))
+    assert fused.saved_bytes() <= 0.7 * eager.saved_bytes()
 
 
 def test_a_batch_without_boxes_trains_the_background(model):

@@ -20,7 +20,7 @@ from triton.runtime.jit import JITFunction
 import rsfast
 from rsfast.diagnostics.cases import FORMATS, PfemGate, laid_out
 from rsfast.nn import EMA
-from rsfast.ops import attention, kernels
+from rsfast.ops import attention, kernels, norm_act
 from rsfast.ops.devices import DTYPES
 from rsfast.ops.triton_common import probe
 
@@ -41,6 +41,12 @@ def run_gate(shape, dtype, layout, training=True):
     step(PfemGate(shape[1]).train(training), *maps)
 
 
+def run_norm(shape, dtype, layout, training=True, residual=False):
+    norm = torch.nn.BatchNorm2d(shape[1]).train(training)
+    maps = (laid_out(torch.empty(shape, dtype=dtype), layout) for _ in range(1 + residual))
+    step(lambda x, *rest: norm_act(x, norm, *rest), *maps)
+
+
 def run_attention(tokens, heads, keys, values, dtype):
     qkv = torch.empty(2, tokens, heads * (2 * keys + values), dtype=dtype)
     step(partial(attention, heads=heads, value_channels=heads * values), qkv)
@@ -54,7 +60,10 @@ def model_shapes(dtype):
             run_ema((2, 64, 80, 80), 8, dtype, layout)
             for channels, side in [(32, 80), (64, 40), (128, 20)]:
                 run_gate((2, channels, side, side), dtype, layout)
+            run_norm((2, 16, 160, 160), dtype, layout, residual=True)
+            run_norm((2, 256, 20, 20), dtype, layout)
         run_gate((2, 32, 80, 80), dtype, "channels-last", training=False)
+        run_norm((2, 64, 40, 40), dtype, "channels-last", training=False, residual=True)
         run_attention(400, 4, 64, 64, dtype)
         run_attention(1444, 1, 64, 512, dtype)
 
@@ -67,6 +76,8 @@ def unusual_shapes(dtype):
             run_ema(shape, factor, dtype, "NCHW")
         run_gate((2, 1, 1, 1), dtype, "NCHW")
         run_gate((1, 24, 3, 5), dtype, "channels-last")
+        run_norm((2, 1, 1, 1), dtype, "NCHW")
+        run_norm((1, 20, 3, 5), dtype, "channels-last", residual=True)
         for keys, values in [(1, 1), (20, 150), (256, 256)]:
             run_attention(1, 1, keys, values, dtype)
         torch.set_float32_matmul_precision("high")
@@ -78,6 +89,7 @@ def fifty_sizes(dtype):
         for layout in FORMATS:
             run_ema((2, 256, side, side + 3), 32, dtype, layout)
             run_gate((2, 32, side, side + 3), dtype, layout)
+            run_norm((2, 32, side, side + 3), dtype, layout)
         run_attention(side * (side + 3), 4, 64, 64, dtype)
 
 

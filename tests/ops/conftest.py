@@ -7,6 +7,7 @@ import torch
 import rsfast
 from rsfast.diagnostics.accuracy import without_tf32
 from rsfast.ops import kernels
+from rsfast.ops.convolution import choice
 from rsfast.ops.operator import Operator
 
 GPU = "cuda" if torch.cuda.is_available() else kernels.INTERPRETER
@@ -33,7 +34,7 @@ def always_kernels(monkeypatch):
     """Shapes that PyTorch's libraries would take go to the kernels too."""
     attention = importlib.import_module("rsfast.ops.attention")
     monkeypatch.setattr(attention, "_sdpa_is_better", lambda *_: False)
-    monkeypatch.setattr("rsfast.ops.pfem.branches._kernel_pays", lambda _: True)
+    monkeypatch.setattr(choice, "pays", lambda *_: True)
 
 
 def on_kernels(name, launches):

@@ -5,7 +5,7 @@ from torch import nn
 from rsfast import ops
 from rsfast.diagnostics.accuracy import errors, randomise
 from rsfast.diagnostics.cases import FORMATS, laid_out
-from rsfast.nn import EMA, ESHA, MHSA, PFEM, FocalCIoULoss
+from rsfast.nn import EMA, ESHA, MHSA, PFEM, C2f, ConvBNAct, FocalCIoULoss
 
 every_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
@@ -17,8 +17,14 @@ BLOCKS = {
     "EMA": lambda: EMA(CHANNELS, factor=2),
     "MHSA": lambda: MHSA(CHANNELS, 2),
     "PFEM": lambda: PFEM(CHANNELS),
+    "ConvBNAct": lambda: ConvBNAct(CHANNELS, CHANNELS, 3),
 }
-MODULES = {**BLOCKS, "ESHA": lambda: ESHA(CHANNELS, 2, factor=2), "loss": FocalCIoULoss}
+MODULES = {
+    **BLOCKS,
+    "ESHA": lambda: ESHA(CHANNELS, 2, factor=2),
+    "C2f": lambda: C2f(CHANNELS, CHANNELS, 2, shortcut=True),
+    "loss": FocalCIoULoss,
+}
 every_block = pytest.mark.parametrize("name", BLOCKS)
 every_module = pytest.mark.parametrize("name", MODULES)
 
@@ -30,6 +36,17 @@ class Attention(nn.Module):
 
     def forward(self, qkv):
         return ops.attention(qkv, self.heads, **self.options)
+
+
+class Call(nn.Module):
+    """call(inner, *inputs), as a module."""
+
+    def __init__(self, inner, call):
+        super().__init__()
+        self.inner, self.call = inner, call
+
+    def forward(self, *inputs):
+        return self.call(self.inner, *inputs)
 
 
 def build(name, device, dtype=torch.float32):

@@ -82,6 +82,23 @@ def test_environment_variables_and_light_imports():
     assert done.stdout.splitlines() == ["[]", "reference baseline"], done.stderr
 
 
+def test_importing_changes_no_process_wide_setting():
+    done = run_python(
+        "import importlib, os, pkgutil, torch, warnings\n"
+        "def settings():\n"
+        "    return (dict(os.environ), torch.get_num_threads(), torch.backends.cudnn.benchmark,\n"
+        "        torch.get_float32_matmul_precision(), torch.get_rng_state().tolist(),\n"
+        "        torch.are_deterministic_algorithms_enabled(), warnings.showwarning)\n"
+        "def resident(): return int(open('/proc/self/statm').read().split()[1]) * 4096\n"
+        "before = settings(); import rsfast\n"
+        "for part in pkgutil.iter_modules(rsfast.__path__):\n"
+        "    if part.ispkg: importlib.import_module(f'rsfast.{part.name}')\n"
+        "block = torch.ones(2**26); held = resident(); del block\n"
+        "print(settings() == before, held - resident() > 2**27)"
+    )
+    assert done.stdout == "True True\n", done.stderr
+
+
 def test_an_unknown_instruction_set():
     with kernels.use_instruction_set("mmx"), pytest.raises(ValueError, match=r"'mmx'.*baseline"):
         EMA(8, factor=2)(torch.randn(1, 8, 3, 3))

@@ -1,11 +1,16 @@
 """What only a real GPU can show. The other tests in this folder use one too, where there is one."""
 
+import copy
+
 import pytest
 import torch
 
 import rsfast
+from rsfast.data import open_dataset
+from rsfast.data.batches import TrainingBatches
 from rsfast.diagnostics.accuracy import randomise, results
 from rsfast.nn import MHSA
+from rsfast.training.trainer import Trainer
 from tests.models.helpers import random_targets
 from tests.ops.helpers import assert_accurate, assert_same_results, build, every_module, inputs_for
 
@@ -66,6 +71,43 @@ def test_the_detectors_loss_equals_the_cpus(dtype):
         expected.item(), rel=1e-3 if dtype is torch.float32 else 0.1
     )
     assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+@pytest.mark.filterwarnings("error:Training goes on without")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_graphs_train_as_eager_steps_do(dtype):
+    model, sizes = (
+        rsfast.create_model("rs-featfusenet", 3),
+        [(4, 30), (4, 0), (3, 9), (4, 2000)] * 2,
+    )
+    batches = [
+        (
+            torch.rand(n, 3, 160, 160).to("cuda", dtype),
+            random_targets(boxes, n, 3, (160, 160)).cuda(),
+        )
+        for n, boxes in sizes
+    ]
+    curves = []
+    for graphs in (False, True):
+        trainer = Trainer(
+            copy.deepcopy(model).place(torch.device("cuda")), 3000, dtype, graphs=graphs
+        )
+        curves.append([sum(step.values()) for step in trainer.fit(batches)])
+        assert trainer.model.backbone.stem[0].bn.num_batches_tracked == len(batches)
+    assert len(trainer.gradients.recordings) == 2
+    assert curves[1] == pytest.approx(curves[0], rel=0.02)
+
+
+@pytest.mark.parametrize("cache_bytes", [0, None])
+def test_batches_equal_the_cpus(scenes, cache_bytes):
+    samples = open_dataset(scenes).samples
+    on_cpu, on_gpu = (
+        list(
+            TrainingBatches(samples, 64, 2, 0, torch.device(name), cache_bytes=cache_bytes).epoch(1)
+        )
+        for name in ("cpu", "cuda")
+    )
+    torch.testing.assert_close(on_gpu, on_cpu, rtol=0, atol=1e-4, check_device=False)
 
 
 def test_heads_too_wide_for_shared_memory(launches):

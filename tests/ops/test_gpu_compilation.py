@@ -14,7 +14,7 @@ from rsfast.ops import kernels
 triton = pytest.importorskip("triton")
 
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
-KERNELS = 11  # two for EMA, two for attention, seven for the PFEM gate
+KERNELS = 15  # two for EMA, two for attention, seven for the PFEM gate, four for batch norm
 
 
 def compile_for_gpus(*arguments):

@@ -10,7 +10,7 @@ import torch
 import rsfast
 from rsfast.diagnostics.accuracy import errors, randomise, relative_error, results
 from rsfast.diagnostics.cases import FORMATS
-from rsfast.nn import EMA, MHSA, PFEM
+from rsfast.nn import EMA, MHSA, PFEM, ConvBNAct
 from tests.ops.helpers import (
     CHANNELS,
     Attention,
@@ -73,6 +73,13 @@ def test_the_memory_format_is_kept(any_device, name, layout, backend):
     with rsfast.use_backend(backend):
         y = build(name, any_device)(random_map((2, CHANNELS, 5, 7), any_device, layout=layout))
     assert y.is_contiguous(memory_format=FORMATS[layout])
+
+
+@every_block
+def test_a_batch_of_one_has_the_usual_strides(any_device, name):
+    """With others, a torch batch norm that came next would give wrong gradients on a CPU."""
+    x = random_map(SHAPE, any_device)
+    assert build(name, any_device)(x).stride() == x.stride()
 
 
 @every_block
@@ -167,6 +174,7 @@ THREADED = {
     "EMA": (lambda: EMA(64, factor=8), (3, 64, 33, 35)),
     "MHSA": (lambda: MHSA(32, 1), (1, 32, 19, 21)),  # fewer heads than threads
     "PFEM": (lambda: PFEM(40), (3, 40, 33, 35)),
+    "ConvBNAct": (lambda: ConvBNAct(40, 24, 3, 2), (3, 40, 63, 65)),
 }
 
 
@@ -211,7 +219,7 @@ def test_offsets_past_two_to_the_31(device, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["EMA", "PFEM gate", "attention"])
+@pytest.mark.parametrize("name", ["EMA", "PFEM gate", "attention", "batch norm"])
 def test_more_than_two_to_the_31_elements(any_device, name):
     """One image repeated, so that every image's results are known."""
     ema, block = (
@@ -221,6 +229,7 @@ def test_more_than_two_to_the_31_elements(any_device, name):
     op, shape = {
         "EMA": (ema, (64, 64, 64)),
         "PFEM gate": (lambda x: rsfast.ops.pfem_gate(x, x, x, norms, block.gate), (64, 64, 64)),
+        "batch norm": (lambda x: rsfast.ops.norm_act(x, block.bn_gate), (64, 64, 64)),
         "attention": (lambda x: rsfast.ops.attention(x, 1, value_channels=4096), (64, 4096 + 32)),
     }[name]
     one = torch.randn(1, *shape).to(any_device, torch.bfloat16).requires_grad_()
@@ -261,7 +270,10 @@ def test_mixed_devices(launches, name):
     assert launches == []
 
 
-@pytest.mark.parametrize(("name", "parameter"), [("EMA", "conv1x1.bias"), ("PFEM", "bn3x3.weight")])
+@pytest.mark.parametrize(
+    ("name", "parameter"),
+    [("EMA", "conv1x1.bias"), ("PFEM", "bn3x3.weight"), ("ConvBNAct", "bn.bias")],
+)
 def test_a_parameter_of_the_wrong_size(name, parameter):
     module = build(name, "cpu")
     module.get_parameter(parameter).data = torch.zeros(2)

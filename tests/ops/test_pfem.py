@@ -117,9 +117,3 @@ def test_one_value_a_channel_is_an_error_only_in_training(backend):
         assert module.eval()(x).isfinite().all()
         with pytest.raises(ValueError, match="more than 1 value per channel"):
             module.train()(x)
-
-
-@pytest.mark.parametrize(("shape", "expected"), [((8, 32, 40, 40), True), ((1, 256, 7, 7), False)])
-def test_winograd_takes_only_the_shapes_where_it_is_faster(launches, shape, expected):
-    PFEM(shape[1])(torch.randn(shape))
-    assert ("pfem_branches" in launches) == expected

@@ -8,7 +8,7 @@ import torch
 
 import rsfast
 from rsfast.diagnostics.accuracy import randomise, relative_error
-from rsfast.nn import EMA, MHSA, PFEM
+from rsfast.nn import EMA, MHSA, PFEM, ConvBNAct
 from tests.ops.helpers import every_block
 
 
@@ -33,6 +33,7 @@ def test_output_and_input_gradient(native_device, name, seed):
             "EMA": EMA(channels, factor=parts),
             "MHSA": MHSA(channels, parts),
             "PFEM": PFEM(channels),
+            "ConvBNAct": ConvBNAct(channels, channels, 1 + 2 * (width % 2)),
         }[name]
         module = randomise(module).to(native_device).train(rng.random() < 0.7)
         x, dy = (random_view(shape, rng, native_device) for _ in range(2))

@@ -15,21 +15,13 @@ from rsfast.ops.operator import Operator
 from tests.ops.helpers import (
     BLOCKS,
     CHANNELS,
+    Call,
     assert_same_results,
     build,
     every_block,
     every_module,
     inputs_for,
 )
-
-
-class Wrapped(nn.Module):
-    def __init__(self, inner, call):
-        super().__init__()
-        self.inner, self.call = inner, call
-
-    def forward(self, *inputs):
-        return self.call(self.inner, *inputs)
 
 
 @every_module
@@ -41,7 +33,7 @@ def test_opcheck_of_every_call(any_device, name, training, monkeypatch):
         results(build(name, any_device).train(training), inputs_for(name, any_device), "fused")
     assert {op.name.endswith("_backward") for op, _ in calls} == {True, False}
     for op, arguments in calls:
-        forward = not op.name.endswith("_backward")
+        forward = not op.name.endswith(("_backward", "_into"))
         leaves = torch.utils._pytree.tree_map_only(
             torch.Tensor,
             lambda t, keep=forward: t.detach().requires_grad_(keep and t.requires_grad),
@@ -55,11 +47,11 @@ def test_compile_with_free_sizes(any_device, name, launches):
     torch.compiler.reset()
     counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(lambda m, *xs: m(*xs), backend=counter, fullgraph=True, dynamic=True)
-    module = Wrapped(build(name, any_device), lambda m, *xs: m(*xs))
+    module = Call(build(name, any_device), lambda m, *xs: m(*xs))
     compilations = set()
     for size in range(5, 9):
         inputs = inputs_for(name, any_device, (3, CHANNELS, size, size + 9))
-        found = results(Wrapped(module.inner, compiled), inputs, "fused")
+        found = results(Call(module.inner, compiled), inputs, "fused")
         assert_same_results(found, results(module, inputs, "fused"))
         compilations.add(counter.frame_count)
     assert len(compilations) == 1
@@ -72,8 +64,8 @@ def test_compile_with_inductor(any_device):
         nn.Sequential(*(build(n, any_device) for n in BLOCKS)),
         inputs_for("EMA", any_device),
     )
-    compiled = Wrapped(chain, torch.compile(lambda m, x: m(x), fullgraph=True))
-    expected = results(Wrapped(chain, lambda m, x: m(x)), inputs, "fused")
+    compiled = Call(chain, torch.compile(lambda m, x: m(x), fullgraph=True))
+    expected = results(Call(chain, lambda m, x: m(x)), inputs, "fused")
     assert_same_results(results(compiled, inputs, "fused"), expected)
 
 
@@ -91,7 +83,7 @@ def test_compiled_code_follows_the_back_end():
 def test_activation_checkpointing(any_device, name):
     module, inputs = build(name, any_device), inputs_for(name, any_device)
     ways = [lambda m, *xs: checkpoint(m, *xs, use_reentrant=False), lambda m, *xs: m(*xs)]
-    found, expected = (results(Wrapped(module, way), inputs, "fused") for way in ways)
+    found, expected = (results(Call(module, way), inputs, "fused") for way in ways)
     # Running statistics aside: a recomputed batch norm updates them again, in eager PyTorch too.
     assert all(
         torch.equal(found[key], expected[key]) for key in found if not key.startswith("inner")
@@ -122,7 +114,7 @@ def test_double_backward(any_device, name):
     def gradient(module, *inputs):
         return torch.autograd.grad(module(*inputs).square().sum(), inputs[0], create_graph=True)[0]
 
-    module, inputs = Wrapped(build(name, any_device), gradient), inputs_for(name, any_device)
+    module, inputs = Call(build(name, any_device), gradient), inputs_for(name, any_device)
     expected = results(module, inputs, "reference")
     assert_same_results(results(module, inputs, "auto"), expected, rtol=1e-3, atol=1e-3)
     with pytest.raises(rsfast.ops.BackendError, match="double backward"):
@@ -146,7 +138,14 @@ def test_meta_tensors(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "layer"), [("EMA", "conv3x3"), ("PFEM", "conv3x3"), ("PFEM", "gate")]
+    ("name", "layer"),
+    [
+        ("EMA", "conv3x3"),
+        ("PFEM", "conv3x3"),
+        ("PFEM", "gate"),
+        ("C2f", "m.0.cv2.conv"),
+        ("C2f", "cv1.bn"),
+    ],
 )
 def test_a_pruned_layer_is_called(always_kernels, name, layer):
     """Pruning recomputes the weight in a hook, which a kernel that read it directly would miss."""
@@ -163,7 +162,7 @@ def test_a_pruned_layer_is_called(always_kernels, name, layer):
 def test_onnx_export_with_free_height_and_width(tmp_path, dynamo):
     runtime = pytest.importorskip("onnxruntime")
     chain, path = (
-        nn.Sequential(build("ESHA", "cpu"), build("PFEM", "cpu")).eval(),
+        nn.Sequential(build("ESHA", "cpu"), build("PFEM", "cpu"), build("C2f", "cpu")).eval(),
         tmp_path / "m.onnx",
     )
     free = {0: "batch", 2: "height", 3: "width"}

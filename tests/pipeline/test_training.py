@@ -7,23 +7,35 @@ import rsfast
 from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
 from rsfast.models.weights import load_weights
+from rsfast.ops.convolution import choice
+from rsfast.ops.devices import training_dtype
 from rsfast.training.trainer import Trainer
+from tests.models.helpers import random_targets
 
 QUICK = {"epochs": 1, "imgsz": 64, "batch": 8, "device": "cpu", "progress": False}
 
 
-def loss_curves(data, imgsz, steps, batch):
-    """Fused and reference, from one seed, on the same batches."""
+def loss_curves(data, imgsz, steps, batch, dtype=torch.float32):
+    """Fused in this dtype and the float32 reference, from one seed, on the same batches."""
     dataset, cpu = open_dataset(data), torch.device("cpu")
     model = rsfast.create_model("rs-featfusenet", len(dataset.names)).place(cpu)
     source = TrainingBatches(dataset.samples[: steps * batch], imgsz, batch, 0, cpu)
     batches = [b for epoch in range(-(-steps // len(source))) for b in source.epoch(epoch)][:steps]
     curves = []
-    for backend in ("fused", "reference"):
-        trainer = Trainer(copy.deepcopy(model), 1000, torch.float32)
+    for backend, own in (("fused", dtype), ("reference", torch.float32)):
+        trainer = Trainer(copy.deepcopy(model), 1000, own)
         with rsfast.use_backend(backend):
-            curves.append(torch.tensor([sum(trainer.step(*b).values()) for b in batches]))
+            curves.append(torch.tensor([sum(step.values()) for step in trainer.fit(batches)]))
     return curves
+
+
+def test_fused_bfloat16_follows_the_float32_references_loss_curve(nwpu, monkeypatch):
+    monkeypatch.setattr(choice, "pays", lambda *_: True)  # whatever this CPU has
+    fused, reference = loss_curves(nwpu, 160, steps=60, batch=4, dtype=torch.bfloat16)
+    assert reference[-20:].mean() < 0.9 * reference[:20].mean()
+    torch.testing.assert_close(
+        fused.view(3, 20).mean(1), reference.view(3, 20).mean(1), rtol=0.03, atol=0
+    )
 
 
 @pytest.mark.parametrize("data", ["scenes", "nwpu"])
@@ -70,11 +82,51 @@ def test_starting_from_weights(scenes, tmp_path, capsys):
     assert "attention.mhsa.qkv" in capsys.readouterr().err
 
 
-def test_a_loss_that_is_not_finite_never_reaches_the_weights():
-    trainer = Trainer(rsfast.create_model("yolov8n", 2), 10, torch.float32)
-    with pytest.raises(FloatingPointError, match="step 1"):
-        trainer.step(torch.full((2, 3, 64, 64), float("nan")), torch.zeros(0, 6))
-    assert all(t.isfinite().all() for t in trainer.average.state_dict().values())
+def test_a_loss_that_is_not_finite_never_reaches_the_saved_weights(scenes, tmp_path, monkeypatch):
+    epoch = TrainingBatches.epoch
+
+    def spoiled(batches, number):
+        return ((images / (2 - number), targets) for images, targets in epoch(batches, number))
+
+    monkeypatch.setattr(TrainingBatches, "epoch", spoiled)
+    with pytest.raises(FloatingPointError, match="step 3"):
+        rsfast.train(scenes, out=tmp_path, **QUICK | {"epochs": 2})
+    saved = load_weights(tmp_path / "last.safetensors").model.state_dict()
+    assert all(t.isfinite().all() for t in saved.values())
+
+
+def test_float16_skips_the_steps_that_overflow_and_unscales_the_rest():
+    model = rsfast.create_model("yolov8n", 2)
+    batch = torch.rand(2, 3, 64, 64), random_targets(9, 2, 2, (64, 64), (8, 40))
+    exact = Trainer(copy.deepcopy(model), 10, torch.float32).step(*batch)
+    trainer, start = Trainer(model, 10, torch.float16), model.head.classes[0][-1].bias.clone()
+    trainer.scaler.scale(torch.zeros(()))
+    trainer.scaler.update(2.0**40)
+    assert len(list(trainer.fit([batch]))) == 1
+    assert torch.equal(model.head.classes[0][-1].bias, start)
+    trainer.scaler.update(2.0**4)
+    torch.testing.assert_close(trainer.step(*batch), exact, rtol=0.1, atol=0)
+    assert not torch.equal(model.head.classes[0][-1].bias, start)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(6, torch.float32), (7, torch.float16), (8, torch.bfloat16)]
+)
+def test_the_precision_follows_the_hardware(monkeypatch, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 5))
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": capability == 8})
+    assert training_dtype(torch.device("cuda")) is dtype
+    assert training_dtype(torch.device("cpu")) is (dtype if capability == 8 else torch.float32)
+
+
+def test_the_cache_changes_no_result_and_settings_are_put_back(scenes, tmp_path):
+    runs = [
+        rsfast.train(scenes, out=tmp_path / str(cache), cache=cache, **QUICK | {"epochs": 2})
+        for cache in (0, None)
+    ]
+    assert runs[0].last.read_bytes() == runs[1].last.read_bytes()
+    assert runs[0].metrics == runs[1].metrics
+    assert not torch.backends.cudnn.benchmark
 
 
 @pytest.mark.parametrize(
@@ -82,6 +134,7 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights():
     [
         ({"epochs": 0}, "epochs"),
         ({"imgsz": 100}, "multiple of 32"),
+        ({"cache": -1}, "cache"),
         ({"precision": "int8"}, "int8"),
         ({"device": "cuda:99"}, "cuda:99"),
         ({"device": "gpu"}, "not a device"),

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from rsfast.ops.attention import reference
 from rsfast.ops.backend import use_kernel
 from rsfast.ops.checks import autocast_dtype, check_map, check_tensors, is_plain
+from rsfast.ops.devices import HAS_AMX
 from rsfast.ops.layout import memory_format
 from rsfast.ops.operator import Operator, Tensors, differentiable
 
 WIDEST_TRITON_KEY = 256  # wider heads do not fit in shared memory
 # SDPA uses AMX, and the kernel does not.
-HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 def attention(
@@ -64,7 +64,7 @@ def self_attention(x: Tensor, heads: int, qkv: nn.Linear, proj: nn.Linear) -> Te
         check_map("MHSA", x, qkv.in_features)
         check_tensors("MHSA", x, [qkv.weight], [(qkv.out_features, qkv.in_features)])
     y = _project(attention(_project(x.flatten(2).transpose(1, 2), qkv), heads), proj)
-    y = y.transpose(1, 2).unflatten(2, x.shape[2:])
+    y = y.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
     return y.contiguous(memory_format=memory_format(x))
 
 

@@ -45,7 +45,9 @@ class Concatenation:
             )
         place = self.buffer[:, self.starts[index] : self.starts[index + 1]].data
         if place.shape != like.shape:
-            raise ValueError(f"A map of {tuple(like.shape)} cannot join one of {tuple(place.shape)}.")
+            raise ValueError(
+                f"A map of {tuple(like.shape)} cannot join one of {tuple(place.shape)}."
+            )
         return place
 
     def branch(self, part: Tensor, channels: int) -> tuple[Tensor, Tensor]:
@@ -66,7 +68,7 @@ class _Join(torch.autograd.Function):
     def forward(ctx: Any, whole: Any, *parts: Tensor) -> Tensor:
         for index, part in enumerate(parts):
             place = whole._slice(index, part)
-            if not place.is_set_to(part):
+            if part.untyped_storage() is not place.untyped_storage():
                 place.copy_(part)
         ctx.widths = whole.widths
         return whole.buffer.data
@@ -99,7 +101,7 @@ def fork(x: Tensor) -> tuple[Tensor, Tensor]:
 class _Fork(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        return x.view_as(x), x.view_as(x)
+        return x[...], x[...]
 
     @staticmethod
     def backward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:

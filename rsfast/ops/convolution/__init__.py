@@ -31,7 +31,7 @@ def convolution(x: Tensor, conv: nn.Conv2d) -> Tensor:
     methods = choice.methods_for(x, conv, dtype) if x.is_cpu and agree else []
     if methods and use_kernel(x, "cuda"):
         for method in methods:
-            if choice.pays(method, x, weight, dtype):
+            if choice.pays(method, x, conv, dtype):
                 return _fused(x.to(dtype), weight, bias, stride, method == "winograd")
     # The libraries would copy a slice in both passes.
     return conv(x.contiguous(memory_format=memory_format(x)))
@@ -41,7 +41,9 @@ def _layout(x: Tensor, winograd: bool) -> torch.memory_format:
     return memory_format(x) if winograd else torch.channels_last
 
 
-def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, winograd: bool) -> Tensors:
+def _allocate(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, winograd: bool
+) -> Tensors:
     batch, _, height, width = x.shape
     shape = (batch, weight.shape[0], (height - 1) // stride + 1, (width - 1) // stride + 1)
     return (torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_layout(x, winograd)),)

@@ -7,7 +7,9 @@ from rsfast.ops.kernels import cpu_kernels
 from rsfast.ops.layout import as_float32, memory_format, streamable_as
 
 
-def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, winograd: bool, y: Tensor) -> None:
+def convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, winograd: bool, y: Tensor
+) -> None:
     threads = torch.get_num_threads()
     if winograd:
         cpu_kernels().winograd_forward(x, _dense(weight), y, threads)

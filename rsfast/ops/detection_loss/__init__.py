@@ -78,7 +78,9 @@ def _allocate(box_logits: Tensor, class_logits: Tensor, targets: Tensor, *_: Any
     return targets.new_empty(3), targets.new_empty(1), owners, targets.new_empty(cells)
 
 
-def _allocate_gradients(d_losses: Tensor, box_logits: Tensor, class_logits: Tensor, *_: Any) -> Tensors:
+def _allocate_gradients(
+    d_losses: Tensor, box_logits: Tensor, class_logits: Tensor, *_: Any
+) -> Tensors:
     return box_logits.new_empty(box_logits.shape), class_logits.new_empty(class_logits.shape)
 
 

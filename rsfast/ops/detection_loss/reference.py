@@ -21,7 +21,9 @@ def detection_loss(predictions: Predictions, targets: Tensor, gamma: float, hard
 
     centres, strides = (table[cell % len(table)] for table in predictions.anchors())
     logits, truth = predictions.box_logits.flatten(0, 1)[cell].to(predictions.dtype), boxes[box]
-    box_loss = (score * focal_ciou(decode_boxes(logits, centres, strides), truth, gamma, hard)).sum()
+    box_loss = (
+        score * focal_ciou(decode_boxes(logits, centres, strides), truth, gamma, hard)
+    ).sum()
     distances = torch.cat([centres - truth[:, :2], truth[:, 2:] - centres], dim=1) / strides
     dfl = (score * _distribution_focal_loss(logits, distances)).sum()
     terms = [gain * term for gain, term in zip(GAINS, (box_loss, class_loss, dfl), strict=True)]

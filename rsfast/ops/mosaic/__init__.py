@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rsfast.ops.backend import KERNEL_DTYPES, use_kernel
+from rsfast.ops.backend import use_kernel
 from rsfast.ops.checks import check_tensors
 from rsfast.ops.mosaic import reference
 from rsfast.ops.operator import Operator, Tensors
@@ -43,14 +43,15 @@ def mosaic(
         )
     if pool.shape[1] * depth > LARGEST_SLOT:
         raise ValueError(f"A slot may have up to 8 GB, not {pool.shape[1]} x {depth} bytes.")
-    if min(shape) < 1 or patches.dim() != 3 or dtype not in KERNEL_DTYPES:
+    if min(shape) < 1 or patches.dim() != 3 or not dtype.is_floating_point:
         raise ValueError(
-            "A mosaic needs a positive shape, (B, N, 13) patches, and float32 or a 16-bit float, "
+            "A mosaic needs a positive shape, (B, N, 13) patches, and a floating-point dtype, "
             f"not {shape}, {tuple(patches.shape)} and {dtype}."
         )
     shapes = [(*patches.shape[:2], PATCH_FIELDS), (patches.shape[0], 2)]
     check_tensors("A mosaic", pool, [patches, colours], shapes)
-    patches, colours = patches.float(), colours.float()
+    exact = torch.promote_types(dtype, torch.float32)
+    patches, colours = patches.detach().to(exact), colours.detach().to(exact)
     if use_kernel(patches, "cuda"):
         return _paint(pool, patches, colours, shape, padding, dtype)
     images = reference.mosaic(pool, patches, colours, shape, padding)

@@ -1,0 +1,134 @@
+"""Training beside Ultralytics, at 640 px."""
+
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import rsfast
+from benchmarks import peer
+from benchmarks.report import Result
+from rsfast.data import open_dataset
+from rsfast.data.batches import TrainingBatches
+from rsfast.diagnostics.cases import CLASSES, detection_loss_case, model_case
+from rsfast.diagnostics.speed import Contender, Setting, compare
+from rsfast.ops.devices import DTYPES, training_dtype
+from rsfast.training.gradients import Gradients
+from rsfast.training.tuning import keeping_freed_memory
+
+
+@pytest.fixture(autouse=True)
+def _needs_the_peer():
+    try:
+        peer.ultralytics()
+    except ImportError:
+        pytest.skip("needs Ultralytics")
+
+
+@pytest.fixture
+def nwpu():
+    if not os.environ.get("RSFAST_DATA"):
+        pytest.skip("set RSFAST_DATA to a folder that holds nwpu-vhr10")
+    return Path(os.environ["RSFAST_DATA"], "nwpu-vhr10")
+
+
+def test_epoch(record, device, nwpu, tmp_path):
+    seconds = []
+    for library in ("rsfast", "ultralytics"):
+        command = [sys.executable, "-m", "benchmarks.epochs", library, nwpu, str(device)]
+        subprocess.run([*command, tmp_path / library], check=True)
+        seconds.append(json.loads((tmp_path / library / "seconds.json").read_text()))
+    (first, second), on_gpu = zip(*seconds, strict=True), device.type == "cuda"
+    target = 1.6 if not on_gpu and training_dtype(device) is torch.float32 else 3
+    way = "AMP, compiled, cached" if on_gpu else "defaults"
+    record(
+        # On a GPU, both spend the first epoch compiling.
+        Result("First epoch", "s", *(s[0] for s in first), way, None if on_gpu else target),
+        Result("Second epoch", "s", *(s[0] for s in second), way, target),
+        Result("Second epoch and validation", "s", *(s[1] for s in second), way),
+    )
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_step(record, device, precision):
+    case = model_case("rs-featfusenet", 8, 640, with_targets=True)
+    setting = Setting(device, DTYPES[precision])
+    found = compare(case, setting, compiled=True, seconds=60, peer=peer.step_case(case))
+    target = {"float32": 1.4, "bfloat16": 1.6}[precision]
+    if device.type == "cuda":
+        target = None if precision == "float32" else 2
+    kept = (found.fused_saved_mb, found.eager_saved_mb)
+    record(
+        Result.of(f"RS-FeatFuseNet step, {precision}", found, target),
+        Result(f"Kept for backward, {precision}", "MB", *kept, "eager", 1 / 0.7),
+    )
+
+
+@pytest.mark.parametrize(("boxes", "target"), [(30, 5), (1000, 10)])
+def test_loss(record, device, boxes, target):
+    case = detection_loss_case(8, boxes, 640)
+    found = compare(case, Setting(device), seconds=8, peer=peer.loss_case(case))
+    record(Result.of(f"Loss, {boxes:,} boxes an image", found, target))
+
+
+@pytest.mark.parametrize("cached", [True, False], ids=["cached", "from files"])
+def test_augmentation(record, device, nwpu, tmp_path, cached):
+    """From images to a float32 batch on the device. Both have one thread, as their pipeline does."""
+    ultralytics, threads = peer.ultralytics(), torch.get_num_threads()
+    data = ultralytics.data.utils.check_det_dataset(str(peer.write_dataset(nwpu, tmp_path)))
+    settings = ultralytics.cfg.get_cfg(overrides={"cache": "ram" if cached else False})
+    dataset = ultralytics.data.build_yolo_dataset(settings, data["train"], 16, data)
+    loader = torch.utils.data.DataLoader(dataset, 16, shuffle=True, collate_fn=dataset.collate_fn)
+    samples = open_dataset(nwpu).split("train")
+    batches = TrainingBatches(samples, 640, 16, 0, device, cache_bytes=None if cached else 0)
+    numbers = itertools.count()
+
+    def milliseconds_an_image(epoch):
+        start = time.perf_counter()
+        for images in epoch:
+            last = images
+        last[0, 0, 0, 0].item()  # which waits for a GPU
+        return 1e3 * (time.perf_counter() - start) / len(samples)
+
+    def turn():
+        ours = (images for images, _ in batches.epoch(next(numbers)))
+        theirs = (batch["img"].to(device).float() / 255 for batch in loader)
+        return milliseconds_an_image(ours), milliseconds_an_image(theirs)
+
+    torch.set_num_threads(1)
+    try:
+        with keeping_freed_memory():
+            turns = [turn() for _ in range(4)][1:]
+    finally:
+        torch.set_num_threads(threads)
+    work = "Augmenting a cached image" if cached else "Decoding and augmenting an image"
+    medians = map(statistics.median, zip(*turns, strict=True))
+    record(Result(work, "ms", *medians, "defaults", 3 if cached else None))
+
+
+def test_launches(record):
+    """Forward, loss and backward in bfloat16. The count does not depend on the images' size."""
+    launches = pytest.importorskip("benchmarks.launches", reason="needs Triton")
+    case = model_case("rs-featfusenet", 2, 128, with_targets=True)
+    meta, scaler = torch.device("meta"), torch.GradScaler(enabled=False)
+    step = Gradients(rsfast.create_model(case.name, CLASSES).place(meta), torch.bfloat16, scaler)
+    images, targets = (t.to(meta) for t in case.inputs())
+    images = images.to(torch.bfloat16, memory_format=torch.channels_last)
+    with rsfast.use_backend("fused"), launches.Launches() as ours:
+        step(images, targets)
+
+    setting = Setting(torch.device("cpu"), torch.bfloat16)  # their loss reads values on the host
+    contender = Contender(peer.step_case(case), setting, "eager", "channels-last")
+    contender.step()
+    with launches.Launches() as theirs:
+        contender.step()
+    print(ours.counts, theirs.counts)
+    counts = (ours.counts.total(), theirs.counts.total())
+    record(Result("GPU launches of a step, counted", "", *counts, "eager", 2))

@@ -1,0 +1,81 @@
+"""The logic around CUDA graphs, with a stand-in for the capture. tests/ops/test_gpu.py has the real one."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import rsfast
+from rsfast.training.gradients import Gradients
+from rsfast.training.graphs import FEWEST_ROWS, ReplayedGradients
+from tests.models.helpers import random_targets
+
+NO_SCALING = torch.GradScaler("cpu", enabled=False)
+
+
+def batch(images, boxes):
+    return torch.rand(images, 3, 64, 64), random_targets(boxes, images, 3, (64, 64), (4, 40))
+
+
+def both_ways(capture):
+    model = rsfast.create_model("rs-featfusenet", 3)
+    eager, twin = (Gradients(m, torch.float32, NO_SCALING) for m in (model, copy.deepcopy(model)))
+    return eager, ReplayedGradients(twin, capture)
+
+
+def assert_same_steps(eager, replayed, batches):
+    for images, targets in batches:
+        torch.testing.assert_close(replayed(images, targets), eager(images, targets))
+        torch.testing.assert_close(replayed.eager.gradients, eager.gradients)
+        torch.testing.assert_close(replayed.eager.model.state_dict(), eager.model.state_dict())
+
+
+def test_replays_drop_no_box_and_leave_the_statistics_as_eager_steps_do():
+    captures = []
+
+    def capture(function):
+        captures.append(function())  # a run here must leave no trace
+        return function
+
+    sizes = [(2, 30), (2, 0), (3, 9), (2, FEWEST_ROWS), (2, FEWEST_ROWS + 1), (2, 5), (3, 1)]
+    assert_same_steps(*both_ways(capture), [batch(*size) for size in sizes])
+    assert len(captures) == 3
+
+
+def freezes_its_result(function):
+    result = function()
+    return lambda: result
+
+
+def cannot_capture(function):
+    function()
+    raise RuntimeError("operation not permitted when stream is capturing\nand more")
+
+
+@pytest.mark.parametrize(
+    ("capture", "cause"),
+    [(freezes_its_result, "other losses than an eager step"), (cannot_capture, "not permitted")],
+)
+def test_a_bad_graph_is_never_used(capture, cause):
+    with pytest.warns(UserWarning, match=f"without CUDA graphs.*{cause}") as warned:
+        assert_same_steps(*both_ways(capture), [batch(2, 9), batch(2, 9)])
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["rs-featfusenet", "yolov8n"])
+def test_the_captured_part_neither_reads_nor_uses_the_host(name, dtype):
+    devices = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), options=None):
+            leaves = torch.utils._pytree.tree_leaves(arguments)
+            devices.update(t.device.type for t in leaves if isinstance(t, torch.Tensor))
+            return op(*arguments, **options or {})
+
+    step = Gradients(rsfast.create_model(name, 3).place(torch.device("meta")), dtype, NO_SCALING)
+    images, targets = (t.to("meta") for t in batch(2, 9))
+    with rsfast.use_backend("fused"), Watch():
+        losses = step(images.to(dtype), targets)
+    assert (losses.shape, losses.dtype, devices) == ((3,), torch.float32, {"meta"})
