@@ -40,8 +40,9 @@ class Launches(TorchDispatchMode):
         elif op.namespace == "rsfast":
             package = next(p for p in PACKAGES if name.startswith(p))
             launcher = getattr(import_module(f"rsfast.ops.{package}.triton"), name)
-            with self, mock.patch.object(JITFunction, "run", lambda *_, **__: self.note(name)):
+            with self, mock.patch.object(JITFunction, "run") as launch:
                 launcher(*arguments, *(result if isinstance(result, tuple) else [result]))
+            self.counts[name] += launch.call_count
         elif name == "convolution_backward":
             self.counts[name] += sum(arguments[-1])
         elif name == "_foreach_copy_":
@@ -49,11 +50,8 @@ class Launches(TorchDispatchMode):
         elif not (
             op.is_view or torch.Tag.inplace_view in op.tags or name.startswith(WITHOUT_KERNEL)
         ):
-            self.note(name)
+            self.counts[name] += 1
         return result
-
-    def note(self, name):
-        self.counts[name] += 1
 
 
 def as_cudnn_gives_it(t):

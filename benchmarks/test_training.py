@@ -80,7 +80,7 @@ def test_loss(record, device, boxes, target):
 
 @pytest.mark.parametrize("cached", [True, False], ids=["cached", "from files"])
 def test_augmentation(record, device, nwpu, tmp_path, cached):
-    """From images to a float32 batch on the device. Both have one thread, as their pipeline does."""
+    """To a float32 batch on the device. Both get one thread, which is all their pipeline uses."""
     ultralytics, threads = peer.ultralytics(), torch.get_num_threads()
     data = ultralytics.data.utils.check_det_dataset(str(peer.write_dataset(nwpu, tmp_path)))
     settings = ultralytics.cfg.get_cfg(overrides={"cache": "ram" if cached else False})
@@ -129,6 +129,5 @@ def test_launches(record):
     contender.step()
     with launches.Launches() as theirs:
         contender.step()
-    print(ours.counts, theirs.counts)
     counts = (ours.counts.total(), theirs.counts.total())
     record(Result("GPU launches of a step, counted", "", *counts, "eager", 2))

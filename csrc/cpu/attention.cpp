@@ -25,13 +25,27 @@ struct Head {
         keys(tokens, key_width),
         values(tokens, value_width),
         queries_t(key_width, kQueries),
-        scores(kKeys, kQueries) {}
+        scores(kKeys, kQueries),
+        centre(round_up(greater(key_width, value_width))) {}
 
   void select(Index head) {
     if (head == index) return;
     index = head;
     keys.read(head_of(qkv[1], head));
     values.read(head_of(qkv[2], head));
+    take_centre(keys.rows, key_width);
+    take_centre(values.rows, value_width);
+  }
+
+  // What all tokens share cancels in the softmax and in dy . v - dy . y, but leaves rounding errors
+  // there. So the mean of the first few is taken off.
+  void take_centre(Rows rows, Index width) const {
+    for (Index c = 0, sampled = lesser(tokens, kKeys); c < width; c += kLanes) {
+      Vec mean = {};
+      for (Index i = 0; i < sampled; ++i) mean += load(rows[i] + c) / float(sampled);
+      store(centre + c, mean);
+    }
+    for (Index i = 0; i < tokens; ++i) add_scaled(rows[i], -1.f, centre, round_up(width));
   }
 
   void select_queries(Index first_query, float scale) {
@@ -59,6 +73,7 @@ struct Head {
   const Index tokens, key_width, value_width;
   Index index = -1, first = 0, count = 0;
   const Scratch keys, values, queries_t, scores;
+  const Buffer<> centre;  // of the values, once a head is selected
 };
 
 void attend_block(const Head& head, const Scratch& output_t, Out y, Out row_stats) {
@@ -93,7 +108,7 @@ void attend_block(const Head& head, const Scratch& output_t, Out y, Out row_stat
     store(peaks + i, peak[v], head.count - i);
     store(peaks + head.tokens + i, inverse, head.count - i);
     for (Index e = 0; e < head.value_width; ++e) {
-      store(output_t.rows[e] + i, load(output_t.rows[e] + i) * inverse);
+      store(output_t.rows[e] + i, load(output_t.rows[e] + i) * inverse + head.centre[e]);
     }
   }
   output_t.write(head.block_of(y).transposed());
@@ -117,16 +132,17 @@ class BlockGradient {
     d_output_.read(h_.block_of(dy));
     d_output_t_.read(h_.block_of(dy).transposed());
     Vec expected[kQueries / kLanes] = {};  // each query's mean d_weight, which equals dy . y
-    const auto add_product = [&](const Tensor& part) {
+    const auto add_product = [&](const Tensor& part, bool centred) {
       output_t_.read(h_.block_of(part).transposed());
       for (Index e = 0; e < h_.value_width; ++e) {
         for (Index i = 0; i < h_.count; i += kLanes) {
-          expected[i / kLanes] += load(d_output_t_.rows[e] + i) * load(output_t_.rows[e] + i);
+          const Vec value = load(output_t_.rows[e] + i) - (centred ? h_.centre[e] : 0.f);
+          expected[i / kLanes] += load(d_output_t_.rows[e] + i) * value;
         }
       }
     };
-    if (remainder.data) add_product(remainder);
-    add_product(y);
+    if (remainder.data) add_product(remainder, false);
+    add_product(y, true);
     const float* peaks = h_.peaks(row_stats);
     for (Index key = 0; key < h_.tokens; key += kKeys) {
       const Index keys = lesser(kKeys, h_.tokens - key);

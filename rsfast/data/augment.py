@@ -48,7 +48,7 @@ def plan_mosaics(sources: Sequence[Source], size: int, rng: np.random.Generator)
     inverse = np.where(swapped[:, None], inverse[:, ::-1], inverse)  # (source, 2, 3)
     slots = np.array([[source.slot] for source in sources])
     patches = np.hstack([slots, upright, low, low + extent, inverse.reshape(count, 6)])
-    colours = rng.uniform(*np.transpose([BRIGHTNESS, SATURATION]), (images, 2))
+    colours = np.column_stack([rng.uniform(*limits, images) for limits in (BRIGHTNESS, SATURATION)])
 
     rows = np.concatenate([source.rows for source in sources])
     own = np.arange(count).repeat([len(source.rows) for source in sources])[:, None]

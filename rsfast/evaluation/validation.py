@@ -46,7 +46,8 @@ class Validation:
         return self.cached.get(sample) or self.detector.prepare(sample.image)
 
     def _detect(self, images: Sequence[Prepared]) -> list[Detections]:
-        alike, found = defaultdict(list), {}
+        alike = defaultdict(list)
+        found: dict[int, Detections] = {}
         for index, image in enumerate(images):
             alike[image.pixels.shape].append(index)
         for (height, width, _), indices in alike.items():

@@ -110,12 +110,13 @@ class DetectionModel(nn.Module):
 
     def forward(self, images: Tensor, targets: Tensor | None = None) -> Tensor | dict[str, Tensor]:
         check_map(self.architecture.name, images, self.architecture.in_channels)
-        images = images.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        images = images.to(images.dtype, memory_format=torch.channels_last)
         fine, middle, coarse = self.neck(*self.backbone(images))
         predictions = self.head([fine, middle, self.attention(coarse)])
         if targets is None:
             return predictions.decode()
-        losses = ops.detection_loss(*predictions, targets, self.gamma)
+        box_logits, class_logits, levels = predictions
+        losses = ops.detection_loss(box_logits, class_logits, levels, targets, self.gamma)
         return dict(zip(LOSS_NAMES, losses.unbind(), strict=True))
 
 

@@ -19,7 +19,7 @@ def fixed_statistics(norm: nn.BatchNorm2d, x: Tensor) -> tuple[Tensor | None, Te
 
 
 def update_running_statistics(norms: Sequence[Any], moments: Tensor) -> None:
-    """As if each norm had been called. `moments` is (3, norms, C): means, then unbiased variances."""
+    """As if each norm had been called. `moments` is (3, norms, C): means, unbiased variances."""
     tracking = [i for i, norm in enumerate(norms) if norm.training and norm.track_running_stats]
     if not tracking:
         return

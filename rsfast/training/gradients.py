@@ -57,4 +57,4 @@ def _copy_together(destinations: list[Tensor], sources: Sequence[Tensor]) -> Non
         alike = to.squeeze().stride() == source.squeeze().stride()
         groups[source.dtype, alike].append((to, source))
     for pairs in groups.values():
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+        torch._foreach_copy_([to for to, _ in pairs], [source for _, source in pairs])

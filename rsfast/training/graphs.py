@@ -1,8 +1,8 @@
 """Replays forward, loss and backward from CUDA graphs: one launch in place of hundreds."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ class CudaCapture:
     """Its graphs share their memory: none runs while another's result is in use."""
 
     def __init__(self) -> None:
-        self.pool: tuple[int, int] | None = None
+        self.pool: Any = None
 
     def __call__(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph = torch.cuda.CUDAGraph()
@@ -79,7 +79,7 @@ class ReplayedGradients:
         warnings.warn(f"Training goes on without CUDA graphs, and slower: {cause}", stacklevel=2)
         return losses
 
-    def _record(self, images: Tensor, targets: Tensor, before: Sequence[Tensor]) -> Tensor:
+    def _record(self, images: Tensor, targets: Tensor, before: list[Tensor]) -> Tensor:
         # The eager step also compiles the kernels and has cuDNN choose its own.
         expected = self._outcome(self.eager(images, targets))
         rows = FEWEST_ROWS

@@ -71,9 +71,9 @@ def train(
     """Train a detector on a folder of labelled images.
 
     `model` defaults to that of the starting `weights`, or else to "rs-featfusenet". `precision`
-    "auto" is the narrowest that the hardware has. `cache` is the GB of decoded images to keep on the
-    device. `graphs` replays each step on a GPU from a CUDA graph. `out` defaults to a new folder
-    under runs/. Training ends early after an epoch for which `until` is true.
+    "auto" is the narrowest that the hardware has. `cache` is the GB of decoded images to keep on
+    the device. `graphs` replays each step on a GPU from a CUDA graph. `out` defaults to a new
+    folder under runs/. Training ends early after an epoch for which `until` is true.
     """
     for name, value, least in (("epochs", epochs, 1), ("batch", batch, 1), ("seed", seed, 0)):
         if value < least:

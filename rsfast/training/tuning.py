@@ -9,7 +9,7 @@ import torch
 
 TRIM_THRESHOLD, MMAP_THRESHOLD, MOST_MAPPINGS = -1, -3, -4  # mallopt's numbers for its settings
 KEEPING = {TRIM_THRESHOLD: -1, MOST_MAPPINGS: 0}
-# They cannot be read. These are the values that glibc reaches by itself once large blocks are freed.
+# They cannot be read. glibc reaches these values by itself, once large blocks have been freed.
 USUAL = {TRIM_THRESHOLD: 64 << 20, MMAP_THRESHOLD: 32 << 20, MOST_MAPPINGS: 65536}
 
 _keeping = False

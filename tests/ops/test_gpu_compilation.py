@@ -23,8 +23,15 @@ def compile_for_gpus(*arguments):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
+QUICK = {80: "bfloat16", 86: "float32", 90: "float16"}
+EVERY_PAIR = [
+    pytest.param(capability, dtype, marks=[] if QUICK[capability] == dtype else pytest.mark.slow)
+    for capability in QUICK
+    for dtype in QUICK.values()
+]
+
+
+@pytest.mark.parametrize(("capability", "dtype"), EVERY_PAIR)
 def test_model_shapes_fit_without_spills_or_tf32(capability, dtype):
     found = compile_for_gpus("model_shapes", capability, dtype)
     assert len({k["kernel"] for k in found}) == KERNELS

@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import rsfast
-from rsfast.diagnostics.accuracy import results
+from rsfast.diagnostics.accuracy import relative_error, results
 from rsfast.ops.operator import Operator
 from tests.ops.helpers import (
     BLOCKS,
@@ -52,7 +52,8 @@ def test_compile_with_free_sizes(any_device, name, launches):
     for size in range(5, 9):
         inputs = inputs_for(name, any_device, (3, CHANNELS, size, size + 9))
         found = results(Call(module.inner, compiled), inputs, "fused")
-        assert_same_results(found, results(module, inputs, "fused"))
+        expected = results(module, inputs, "fused")
+        assert max(relative_error(found[key], expected[key]) for key in expected) < 1e-5
         compilations.add(counter.frame_count)
     assert len(compilations) == 1
     assert "torch.ops.rsfast" in counter.graphs[-1].code

@@ -1,4 +1,4 @@
-"""The logic around CUDA graphs, with a stand-in for the capture. tests/ops/test_gpu.py has the real one."""
+"""CUDA graphs, with a stand-in for the capture. tests/ops/test_gpu.py has the real one."""
 
 import copy
 

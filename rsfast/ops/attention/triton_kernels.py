@@ -60,6 +60,29 @@ def softened(gap, scale):
 
 
 @triton.jit
+def with_centre(part, tokens, width, WIDTH: tl.constexpr):
+    """Keys or values, and the (1, WIDTH) mean of the first few, which `load_centred` takes off.
+
+    What all tokens share cancels in the softmax and in dy . v - dy . y, but leaves rounding errors
+    there. In 16 bits the centre is 0, since the difference would be rounded again.
+    """
+    if part[0].dtype.element_ty == tl.float32:
+        first = load_tile(part, span(0, 16), tokens, width, WIDTH)
+        centre = tl.sum(first / tl.minimum(tokens, 16).to(tl.float32), 0)[None, :]
+    else:
+        centre = tl.zeros((1, 1), tl.float32)
+    return part[0], part[1], part[2], centre
+
+
+@triton.jit
+def load_centred(part, rows, tokens, width, WIDTH: tl.constexpr):
+    tile = load_tile(part, rows, tokens, width, WIDTH)
+    if tile.dtype == tl.float32:
+        tile -= part[3]
+    return tile
+
+
+@triton.jit
 def value_width_of(chunk, VALUES: tl.constexpr, V: tl.constexpr):
     """A constant where it can be, so that loads vectorise."""
     return V if VALUES % V == 0 else VALUES - chunk * V
@@ -89,8 +112,8 @@ def forward_kernel(
 ):
     image, head, chunk, first = locate_program(tokens, heads, CHUNKS, BLOCK)
     channel, width = head * VALUES + chunk * V, value_width_of(chunk, VALUES, V)
-    keys = part_of(qkv, strides, image, (heads + head) * KEYS)
-    values = part_of(qkv, strides, image, 2 * heads * KEYS + channel)
+    keys = with_centre(part_of(qkv, strides, image, (heads + head) * KEYS), tokens, KEYS, K)
+    values = with_centre(part_of(qkv, strides, image, 2 * heads * KEYS + channel), tokens, width, V)
     rows = span(first, BLOCK)
     q = load_tile(part_of(qkv, strides, image, head * KEYS), rows, tokens, KEYS, K)
 
@@ -98,17 +121,17 @@ def forward_kernel(
     output = tl.zeros((BLOCK, V), tl.float32)
     for start in range(0, tokens, STEP):
         others = span(start, STEP)
-        k = load_tile(keys, others, tokens, KEYS, K)
+        k = load_centred(keys, others, tokens, KEYS, K)
         scores = product(q, tl.trans(k), None, PRECISION)
         scores = tl.where((others < tokens)[None, :], scores, -float("inf"))
         highest = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = softened(scores - highest[:, None], scale), softened(peak - highest, scale)
         peak, total = highest, total * decay + tl.sum(weights, 1)
-        v = load_tile(values, others, tokens, width, V)
+        v = load_centred(values, others, tokens, width, V)
         output = product(weights, v, output * decay[:, None], PRECISION)
 
     inverse = 1 / total
-    output *= inverse[:, None]
+    output = output * inverse[:, None] + values[3]
     store_tile(part_of(y, y_strides, image, channel), rows, tokens, width, output)
     if REMAINDER:
         lost = output - rounded(output, y.dtype.element_ty).to(tl.float32)
@@ -122,6 +145,7 @@ def forward_kernel(
 def query_side(
     parts,
     stats,
+    centre,
     rows,
     tokens,
     width,
@@ -132,7 +156,7 @@ def query_side(
 ):
     """For some queries: q, dy, the row statistics, and the mean d_weight, which equals dy . y."""
     q, dy = load_tile(parts[0], rows, tokens, KEYS, K), load_tile(parts[1], rows, tokens, width, V)
-    y = load_tile(parts[2], rows, tokens, width, V).to(tl.float32)
+    y = load_tile(parts[2], rows, tokens, width, V).to(tl.float32) - centre
     if REMAINDER:
         y += load_tile(parts[3], rows, tokens, width, V).to(tl.float32)
     peak, inverse = (
@@ -177,7 +201,8 @@ def backward_kernel(
     image, head, chunk, first = locate_program(tokens, heads, CHUNKS, BLOCK)
     channel, width = head * VALUES + chunk * V, value_width_of(chunk, VALUES, V)
     q_at, k_at, v_at = head * KEYS, (heads + head) * KEYS, 2 * heads * KEYS + channel
-    keys, values = part_of(qkv, strides, image, k_at), part_of(qkv, strides, image, v_at)
+    keys = with_centre(part_of(qkv, strides, image, k_at), tokens, KEYS, K)
+    values = with_centre(part_of(qkv, strides, image, v_at), tokens, width, V)
     queries = (
         part_of(qkv, strides, image, q_at),
         part_of(dy, dy_strides, image, channel),
@@ -187,11 +212,12 @@ def backward_kernel(
     stats = row_stats + (image * heads + head) * 2 * tokens
     rows, term = span(first, BLOCK), image * CHUNKS + chunk
 
-    own_k, own_v = load_tile(keys, rows, tokens, KEYS, K), load_tile(values, rows, tokens, width, V)
+    own_k = load_centred(keys, rows, tokens, KEYS, K)
+    own_v = load_centred(values, rows, tokens, width, V)
     dk, dv = tl.zeros((BLOCK, K), tl.float32), tl.zeros((BLOCK, V), tl.float32)
     for start in range(0, tokens, STEP):
         q, d, peak, inverse, mean = query_side(
-            queries, stats, span(start, STEP), tokens, width, KEYS, K, V, REMAINDER
+            queries, stats, values[3], span(start, STEP), tokens, width, KEYS, K, V, REMAINDER
         )
         scores = product(own_k, tl.trans(q), None, PRECISION)  # keys x queries
         weights = softened(scores - peak[None, :], scale) * inverse[None, :]
@@ -202,12 +228,13 @@ def backward_kernel(
     store_tile(part_of(d_qk, d_qk_strides, term, k_at), rows, tokens, KEYS, dk * scale)
 
     own_q, own_d, peaks, inverses, means = query_side(
-        queries, stats, rows, tokens, width, KEYS, K, V, REMAINDER
+        queries, stats, values[3], rows, tokens, width, KEYS, K, V, REMAINDER
     )
     dq = tl.zeros((BLOCK, K), tl.float32)
     for start in range(0, tokens, STEP):
         others = span(start, STEP)
-        k, v = load_tile(keys, others, tokens, KEYS, K), load_tile(values, others, tokens, width, V)
+        k = load_centred(keys, others, tokens, KEYS, K)
+        v = load_centred(values, others, tokens, width, V)
         logits = product(own_q, tl.trans(k), None, PRECISION) - peaks[:, None]
         shares = (
             tl.where((others < tokens)[None, :], softened(logits, scale), 0.0) * inverses[:, None]

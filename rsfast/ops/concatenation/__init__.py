@@ -1,8 +1,8 @@
 """Concatenation along the channels without copies. It serves rsfast's own blocks, in eager mode.
 
-Kernels write their results straight into slices of one buffer, and their gradients are slices of the
-buffer's. Slice assignment would trip autograd's version counter, so each slice is a `.data` with a
-counter of its own. That is safe as long as a slice is written once and no other code can reach it.
+Kernels write their results straight into slices of one buffer, and their gradients are slices of
+the buffer's. Slice assignment would trip autograd's version counter, so each slice is a `.data`
+with a counter of its own. That is safe while a slice is written once and no other code sees it.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ def runs_eagerly(x: Tensor) -> bool:
 
 
 class Concatenation:
-    """Parts of these widths. The first part that takes its slot sets the buffer's dtype and format."""
+    """Parts of these widths. The first to take its slot sets the buffer's dtype and format."""
 
     def __init__(self, widths: Sequence[int]) -> None:
         self.widths, self.starts = widths, [0, *accumulate(widths)]
