@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 
 def check_map(op: str, x: Tensor, channels: int) -> None:
-    if x.dim() != 4 or x.shape[1] != channels:
-        raise ValueError(f"{op} expects a (B, {channels}, H, W) tensor, not {tuple(x.shape)}.")
-    if x.shape[2] == 0 or x.shape[3] == 0:
-        raise ValueError(f"{op} needs at least one position, not a map of {tuple(x.shape)}.")
+    shape = x.shape
+    if len(shape) != 4 or shape[1] != channels:
+        raise ValueError(f"{op} expects a (B, {channels}, H, W) tensor, not {tuple(shape)}.")
+    if shape[2] == 0 or shape[3] == 0:
+        raise ValueError(f"{op} needs at least one position, not a map of {tuple(shape)}.")
     if not x.is_floating_point():
         raise TypeError(f"{op} expects a floating-point tensor, not {x.dtype}.")
 

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 def fixed_statistics(norm: nn.BatchNorm2d, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """The mean and variance that the norm would use for x, or None where it uses the batch's."""
-    if not norm.training and norm.running_mean is not None and norm.running_var is not None:
-        return norm.running_mean, norm.running_var
+    if not norm.training:
+        mean, variance = norm.running_mean, norm.running_var
+        if mean is not None and variance is not None:
+            return mean, variance
     if x.numel() == x.shape[1]:
         raise ValueError(
             f"Expected more than 1 value per channel when training, got {tuple(x.shape)}."

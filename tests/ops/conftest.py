@@ -7,8 +7,8 @@ import torch
 import rsfast
 from rsfast.diagnostics.accuracy import without_tf32
 from rsfast.ops import kernels
-from rsfast.ops.convolution import choice
 from rsfast.ops.operator import Operator
+from tests.ops.helpers import force_convolution_kernels
 
 GPU = "cuda" if torch.cuda.is_available() else kernels.INTERPRETER
 
@@ -34,7 +34,7 @@ def always_kernels(monkeypatch):
     """Shapes that PyTorch's libraries would take go to the kernels too."""
     attention = importlib.import_module("rsfast.ops.attention")
     monkeypatch.setattr(attention, "_sdpa_is_better", lambda *_: False)
-    monkeypatch.setattr(choice, "pays", lambda *_: True)
+    force_convolution_kernels(monkeypatch)
 
 
 def on_kernels(name, launches):

@@ -6,6 +6,7 @@ from rsfast import ops
 from rsfast.diagnostics.accuracy import errors, randomise
 from rsfast.diagnostics.cases import FORMATS, laid_out
 from rsfast.nn import EMA, ESHA, MHSA, PFEM, C2f, ConvBNAct, FocalCIoULoss
+from rsfast.ops.convolution import choice
 
 every_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
@@ -47,6 +48,12 @@ class Call(nn.Module):
 
     def forward(self, *inputs):
         return self.call(self.inner, *inputs)
+
+
+def force_convolution_kernels(monkeypatch):
+    """At every size, and whatever this CPU has."""
+    monkeypatch.setattr(choice, "worthwhile", lambda *_: ["winograd", "direct"])
+    monkeypatch.setattr(choice, "has_instructions_for", lambda _: True)
 
 
 def build(name, device, dtype=torch.float32):

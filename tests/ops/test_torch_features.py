@@ -111,11 +111,13 @@ def test_deepcopy_pickle_and_inference_mode(name):
 
 
 @every_module
-def test_double_backward(any_device, name):
+@pytest.mark.parametrize("batch", [1, 2])
+def test_double_backward(any_device, name, batch):
     def gradient(module, *inputs):
         return torch.autograd.grad(module(*inputs).square().sum(), inputs[0], create_graph=True)[0]
 
-    module, inputs = Call(build(name, any_device), gradient), inputs_for(name, any_device)
+    module = Call(build(name, any_device), gradient)
+    inputs = inputs_for(name, any_device, (batch, CHANNELS, 5, 7))
     expected = results(module, inputs, "reference")
     assert_same_results(results(module, inputs, "auto"), expected, rtol=1e-3, atol=1e-3)
     with pytest.raises(rsfast.ops.BackendError, match="double backward"):

@@ -7,10 +7,10 @@ import rsfast
 from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
 from rsfast.models.weights import load_weights
-from rsfast.ops.convolution import choice
 from rsfast.ops.devices import training_dtype
 from rsfast.training.trainer import Trainer
 from tests.models.helpers import random_targets
+from tests.ops.helpers import force_convolution_kernels
 
 QUICK = {"epochs": 1, "imgsz": 64, "batch": 8, "device": "cpu", "progress": False}
 
@@ -30,7 +30,7 @@ def loss_curves(data, imgsz, steps, batch, dtype=torch.float32):
 
 
 def test_fused_bfloat16_follows_the_float32_references_loss_curve(nwpu, monkeypatch):
-    monkeypatch.setattr(choice, "pays", lambda *_: True)  # whatever this CPU has
+    force_convolution_kernels(monkeypatch)
     fused, reference = loss_curves(nwpu, 160, steps=60, batch=4, dtype=torch.bfloat16)
     assert reference[-20:].mean() < 0.9 * reference[:20].mean()
     torch.testing.assert_close(

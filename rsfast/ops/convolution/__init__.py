@@ -22,17 +22,17 @@ def convolution(x: Tensor, conv: nn.Conv2d) -> Tensor:
     """conv(x), for a (B, C, H, W) map."""
     if not is_plain(conv, nn.Conv2d):
         return conv(x)
-    weight, bias, stride = conv.weight, conv.bias, conv.stride[0]
-    check_map("A convolution", x, weight.shape[1] * conv.groups)
-    check_tensors("A convolution", x, [weight, bias], [weight.shape, weight.shape[:1]])
-    low_precision = autocast_dtype(x)
-    dtype = low_precision or x.dtype
-    agree = weight.dtype in KERNEL_DTYPES if low_precision else weight.dtype is dtype
-    methods = choice.methods_for(x, conv, dtype) if x.is_cpu and agree else []
-    if methods and use_kernel(x, "cuda"):
-        for method in methods:
-            if choice.pays(method, x, conv, dtype):
-                return _fused(x.to(dtype), weight, bias, stride, method == "winograd")
+    weight, bias = conv.weight, conv.bias
+    shape = weight.shape
+    check_map("A convolution", x, shape[1] * conv.groups)
+    check_tensors("A convolution", x, (weight, bias), (shape, shape[:1]))
+    if x.is_cpu and (methods := choice.worthwhile(x, weight, conv.stride[0])):
+        low_precision = autocast_dtype(x)
+        dtype = low_precision or x.dtype
+        agree = weight.dtype in KERNEL_DTYPES if low_precision else weight.dtype is dtype
+        able = [m for m in methods if agree and choice.computes(m, x, conv, dtype)]
+        if able and use_kernel(x, "cuda") and choice.has_instructions_for(dtype):
+            return _fused(x.to(dtype), weight, bias, conv.stride[0], able[0] == "winograd")
     # The libraries would copy a slice in both passes.
     return conv(x.contiguous(memory_format=memory_format(x)))
 

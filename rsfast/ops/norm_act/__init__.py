@@ -28,13 +28,18 @@ def norm_act(
 
     Running statistics are updated as if the norm had been called. `into` is for rsfast's blocks.
     """
-    check_tensors("A batch norm", x, [residual], [x.shape])
-    if residual is not None and residual.dtype is not x.dtype:
-        return norm_act(x, norm) + residual
-    plain = is_plain(norm, nn.BatchNorm2d) and norm.weight is not None and norm.bias is not None
-    if plain:
-        tensors, c = [norm.weight, norm.bias], norm.num_features
-        buffers = [norm.running_mean, norm.running_var, norm.num_batches_tracked]
+    if residual is not None:
+        check_tensors("A batch norm", x, [residual], [x.shape])
+        if residual.dtype is not x.dtype:
+            return norm_act(x, norm) + residual
+    tensors: list[Any] = (
+        [norm.weight, norm.bias] if is_plain(norm, nn.BatchNorm2d) else [None, None]
+    )
+    if plain := tensors[0] is not None and tensors[1] is not None:
+        buffers, c = (
+            [norm.running_mean, norm.running_var, norm.num_batches_tracked],
+            norm.num_features,
+        )
         check_map("A batch norm", x, c)
         check_tensors("A batch norm", x, tensors + buffers, [(c,)] * 4 + [()])
     if not use_kernel(x, "triton", plain):
