@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,9 +19,10 @@ from benchmarks.report import Result
 from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
 from rsfast.diagnostics.cases import CLASSES, detection_loss_case, model_case
-from rsfast.diagnostics.speed import Contender, Setting, compare
+from rsfast.diagnostics.speed import Contender, Setting, compare, race
 from rsfast.ops.devices import DTYPES, training_dtype
 from rsfast.training.gradients import Gradients
+from rsfast.training.graphs import CudaCapture, ReplayedGradients
 from rsfast.training.tuning import keeping_freed_memory
 
 
@@ -56,6 +58,19 @@ def test_epoch(record, device, nwpu, tmp_path):
     )
 
 
+class Replayed(Contender):
+    """The step as `rsfast train` takes it on a GPU."""
+
+    def __init__(self, case, setting):
+        super().__init__(case, setting, "fused", "channels-last")
+        eager = Gradients(self.module, setting.dtype, torch.GradScaler(enabled=False))
+        self.replay = ReplayedGradients(eager, CudaCapture())
+
+    def step(self):
+        self.replay(*self.inputs)
+        torch.cuda.synchronize(self.setting.device)
+
+
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_step(record, device, precision):
     case = model_case("rs-featfusenet", 8, 640, with_targets=True)
@@ -64,6 +79,7 @@ def test_step(record, device, precision):
     target = {"float32": 1.4, "bfloat16": 1.6}[precision]
     if device.type == "cuda":
         target = None if precision == "float32" else 2
+        found = replace(found, fused_ms=race({"channels-last": Replayed(case, setting)}, 5))
     kept = (found.fused_saved_mb, found.eager_saved_mb)
     record(
         Result.of(f"RS-FeatFuseNet step, {precision}", found, target),

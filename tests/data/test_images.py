@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from rsfast.data.images import image_size, read_image
+from rsfast.data.images import fit_long_side, image_size, read_image
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
 
@@ -22,6 +22,15 @@ def test_the_same_pixels_from_every_kind_of_source(tmp_path):
         sources += [tmp_path / f"a.{suffix}", str(tmp_path / f"a.{suffix}")]
     for source in sources:
         assert np.array_equal(read_image(source), PIXELS)
+
+
+@pytest.mark.parametrize("shape", [(6, 10), (97, 64), (700, 451), (3, 9000), (1, 1)], ids=str)
+def test_scaling_is_pillows(shape):
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8))
+    found = fit_long_side(image, 64)[..., :3]
+    expected = image.resize(found.shape[1::-1], Image.Resampling.BILINEAR)
+    assert max(found.shape) == 64
+    np.testing.assert_allclose(found.astype(int), np.asarray(expected, int), rtol=0, atol=1)
 
 
 def test_one_band_becomes_grey():
