@@ -50,7 +50,10 @@ def cells(row):
     return {
         "Case": found.title,
         "Work": f"{'step' if found.training else 'inference'}, {row.precision}",
-        "Fused ms": " / ".join(f"{found.fused_ms[layout]:.{4 if found.fused_ms[layout] > 999 else 3}g}" for layout in layouts),
+        "Fused ms": " / ".join(
+            f"{found.fused_ms[layout]:.{4 if found.fused_ms[layout] > 999 else 3}g}"
+            for layout in layouts
+        ),
         "Peer ms": f"{found.peer_ms[found.fastest_peer]:.4g}",
         "Fastest peer": found.fastest_peer,
         "Speed-up": " / ".join(f"{found.speed_up(layout):.2f}x" for layout in layouts),

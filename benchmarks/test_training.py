@@ -103,7 +103,7 @@ def test_augmentation(record, device, nwpu, tmp_path, cached):
     dataset = ultralytics.data.build_yolo_dataset(settings, data["train"], 16, data)
     loader = torch.utils.data.DataLoader(dataset, 16, shuffle=True, collate_fn=dataset.collate_fn)
     samples = open_dataset(nwpu).split("train")
-    batches = TrainingBatches(samples, 640, 16, 0, device, cache_bytes=None if cached else 0)
+    batches = TrainingBatches(samples, 640, 16, 0, device)
     numbers = itertools.count()
 
     def milliseconds_an_image(epoch):
@@ -114,6 +114,8 @@ def test_augmentation(record, device, nwpu, tmp_path, cached):
         return 1e3 * (time.perf_counter() - start) / len(samples)
 
     def turn():
+        if not cached:
+            batches.pool.cached.clear()
         ours = (images for images, _ in batches.epoch(next(numbers)))
         theirs = (batch["img"].to(device).float() / 255 for batch in loader)
         return milliseconds_an_image(ours), milliseconds_an_image(theirs)

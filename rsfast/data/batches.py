@@ -2,22 +2,22 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rsfast import ops
-from rsfast.data.augment import Source, plan_mosaics
+from rsfast.data.augment import plan_mosaics
 from rsfast.data.dataset import Sample
 from rsfast.data.images import BANDS, PADDING
 from rsfast.data.pool import ImagePool, default_budget
-from rsfast.data.workers import map_batches
 from rsfast.ops.devices import staged
 
-# An image's three partners in its mosaic come from this many batches, the latest being its own.
-# So data that the cache cannot hold is decoded once an epoch, and not four times.
-PARTNER_BATCHES = 8
+# An image's three partners in its mosaic come from a window of the latest images, so data that the
+# cache cannot hold is decoded once an epoch and not four times. A narrow window costs accuracy.
+WINDOW_PIXELS, WINDOW_BATCHES = 512 * 640**2, 8  # whichever is more
 
 
 class TrainingBatches:
@@ -34,7 +34,8 @@ class TrainingBatches:
         self.imgsz, self.seed, self.device, self.dtype = imgsz, seed, device, dtype
         self.count = -(-len(samples) // batch)
         budget = default_budget(device) if cache_bytes is None else cache_bytes
-        self.pool = ImagePool(samples, imgsz, PARTNER_BATCHES * batch, device, budget)
+        window = min(len(samples), max(WINDOW_PIXELS // imgsz**2, WINDOW_BATCHES * batch))
+        self.pool = ImagePool(samples, imgsz, window, device, budget)
 
     def __len__(self) -> int:
         return self.count
@@ -42,17 +43,15 @@ class TrainingBatches:
     def epoch(self, number: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Images (B, 3, imgsz, imgsz) and targets (T, 6), on the device."""
         pool, rng = self.pool, np.random.default_rng([self.seed, number])
+        order = rng.permutation(len(pool.samples))
         # Near-equal batches, since a small last one would disturb the batch norms.
-        batches = [
-            b.tolist() for b in np.array_split(rng.permutation(len(pool.samples)), len(self))
-        ]
-        uncached = [[index for index in batch if index not in pool.cached] for batch in batches]
-        recent: deque[Source] = deque(maxlen=pool.ring)
-        for batch, decoded in zip(
-            batches, map_batches(pool.decode, uncached, self.device), strict=True
-        ):
-            stored = {image.number: pool.store(image) for image in decoded}
-            recent.extend(stored.get(index) or pool.cached[index] for index in batch)
+        batches = np.array_split(order, len(self))
+        # The window starts on the epoch's last images, so that all are partners equally often.
+        lead = np.array_split(order[-pool.ring :], -(-pool.ring // len(batches[0])))
+        loaded = pool.load([indices.tolist() for indices in (*lead, *batches)])
+        recent = deque(chain.from_iterable(islice(loaded, len(lead))), maxlen=pool.ring)
+        for batch in loaded:
+            recent.extend(batch)
             own = np.arange(len(recent) - len(batch), len(recent))
             members = np.column_stack([own, rng.integers(len(recent), size=(len(batch), 3))])
             sources = [recent[i] for i in rng.permuted(members, axis=1).flat]

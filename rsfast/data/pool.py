@@ -1,6 +1,6 @@
 """Decoded training images, on the training device, within a memory budget."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from rsfast.data.augment import Source
 from rsfast.data.dataset import Sample
 from rsfast.data.images import BANDS, fit_long_side, read_image
+from rsfast.data.workers import map_batches
 from rsfast.ops.devices import staged
 from rsfast.ops.mosaic import padded_bands
 
@@ -49,7 +50,18 @@ class ImagePool:
     def host_bytes(self) -> int:
         return self.pixels.nbytes if self.pixels.is_cpu else 0
 
-    def decode(self, index: int) -> Decoded:
+    def load(self, batches: Sequence[Sequence[int]]) -> Iterator[list[Source]]:
+        """Each batch of samples in turn. A source stays valid until `ring` more have been given."""
+        wanted, kept = [], set(self.cached)
+        for batch in batches:
+            wanted.append([index for index in batch if index not in kept])
+            kept.update(index for index in batch if index < self.resident)
+        decoded = map_batches(self._decode, wanted, self.pixels.device)
+        for batch, images in zip(batches, decoded, strict=True):
+            stored = {image.number: self._store(image) for image in images}
+            yield [stored.get(index) or self.cached[index] for index in batch]
+
+    def _decode(self, index: int) -> Decoded:
         """Any thread may call this."""
         sample = self.samples[index]
         image = read_image(sample.image)
@@ -58,8 +70,7 @@ class ImagePool:
         rows = np.hstack([sample.labels[:, None], boxes])
         return Decoded(index, staged(pixels, torch.uint8, self.pixels.device), rows)
 
-    def store(self, decoded: Decoded) -> Source:
-        """The source stays valid until `ring` more have been stored."""
+    def _store(self, decoded: Decoded) -> Source:
         index, pixels, rows = decoded
         slot = index if index < self.resident else self.resident + self.passed % self.ring
         self.passed += index >= self.resident

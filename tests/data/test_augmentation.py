@@ -50,12 +50,32 @@ def test_batches_depend_on_the_seed_and_the_epoch(scenes):
     torch.testing.assert_close(epochs(scenes, [0, 1])[3:], first, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("slots", "decoded"), [(0, 40), (11, 35), (20, 20)])
-def test_the_cache_saves_decoding_and_changes_no_batch(scenes, monkeypatch, slots, decoded):
-    """There are 20 images, and a ring of 6 slots for those that the cache cannot hold."""
-    monkeypatch.setattr(batches, "PARTNER_BATCHES", 2)
+@pytest.mark.parametrize(("slots", "fewest", "most"), [(0, 52, 52), (11, 35, 47), (20, 20, 20)])
+def test_the_cache_saves_decoding_and_changes_no_batch(scenes, monkeypatch, slots, fewest, most):
+    """There are 20 images, and a window of 6, which each epoch first fills."""
+    monkeypatch.setattr(batches, "WINDOW_PIXELS", 0)
+    monkeypatch.setattr(batches, "WINDOW_BATCHES", 2)
     expected, paths, read = epochs(scenes, [1, 2], batch=3), [], pool.read_image
     monkeypatch.setattr(pool, "read_image", lambda path: (paths.append(path), read(path))[1])
     found = epochs(scenes, [1, 2], batch=3, cache_bytes=slots * 64 * 64 * 4)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert len(paths) == decoded
+    assert fewest <= len(paths) <= most
+
+
+@pytest.mark.parametrize("window", [6, 20])
+def test_early_and_late_images_are_partners_equally_often(scenes, monkeypatch, window):
+    monkeypatch.setattr(batches, "WINDOW_PIXELS", window * 64 * 64)
+    monkeypatch.setattr(batches, "WINDOW_BATCHES", 1)
+    slots = []
+
+    def noted(sources, *rest):
+        slots.extend(source.slot for source in sources)
+        return plan_mosaics(sources, *rest)
+
+    monkeypatch.setattr(batches, "plan_mosaics", noted)
+    epochs(scenes, range(30), batch=2)
+    uses = [np.bincount(epoch, minlength=20) for epoch in np.reshape(slots, (30, 80))]
+    orders = [np.random.default_rng([0, number]).permutation(20) for number in range(30)]
+    by_place = np.take_along_axis(np.array(uses), np.array(orders), axis=1)
+    assert by_place.min() >= 1
+    np.testing.assert_allclose(by_place.reshape(30, 10, 2).mean((0, 2)), 4, atol=0.7)

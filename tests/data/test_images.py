@@ -26,7 +26,9 @@ def test_the_same_pixels_from_every_kind_of_source(tmp_path):
 
 @pytest.mark.parametrize("shape", [(6, 10), (97, 64), (700, 451), (3, 9000), (1, 1)], ids=str)
 def test_scaling_is_pillows(shape):
-    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8))
+    image = Image.fromarray(
+        np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+    )
     found = fit_long_side(image, 64)[..., :3]
     expected = image.resize(found.shape[1::-1], Image.Resampling.BILINEAR)
     assert max(found.shape) == 64

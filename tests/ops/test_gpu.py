@@ -99,7 +99,8 @@ def test_graphs_train_as_eager_steps_do(dtype):
 
 
 @pytest.mark.parametrize("cache_bytes", [0, None])
-def test_batches_equal_the_cpus(scenes, cache_bytes):
+def test_batches_equal_the_cpus(scenes, monkeypatch, cache_bytes):
+    monkeypatch.setattr("rsfast.data.batches.WINDOW_PIXELS", 0)
     samples = open_dataset(scenes).samples
     on_cpu, on_gpu = (
         list(

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rsfast
-from rsfast.training.gradients import Gradients
+from rsfast.training.gradients import Gradients, _library_parameters
 from rsfast.training.graphs import FEWEST_ROWS, ReplayedGradients
 from tests.models.helpers import random_targets
 
@@ -61,6 +61,18 @@ def test_a_bad_graph_is_never_used(capture, cause):
     with pytest.warns(UserWarning, match=f"without CUDA graphs.*{cause}") as warned:
         assert_same_steps(*both_ways(capture), [batch(2, 9), batch(2, 9)])
     assert len(warned) == 1
+
+
+def test_weights_lowered_together_as_on_a_gpu_give_autocasts_gradients():
+    model, inputs = rsfast.create_model("rs-featfusenet", 3).place(torch.device("cpu")), batch(2, 9)
+    plain, lowered = (
+        Gradients(m, torch.float16, NO_SCALING) for m in (model, copy.deepcopy(model))
+    )
+    for name, parameter in _library_parameters(lowered.model):
+        lowered.lowered[name] = torch.empty_like(parameter, dtype=torch.float16, requires_grad=True)
+    torch.testing.assert_close(lowered(*inputs), plain(*inputs))
+    torch.testing.assert_close(lowered.gradients, plain.gradients)
+    assert len(lowered.lowered) > 70
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
