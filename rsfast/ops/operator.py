@@ -68,19 +68,18 @@ class Operator:
 def differentiable(
     operator: Operator,
     gradients: Callable[..., Sequence[Tensor | None]],
-    reference: Callable[..., Tensor | Tensors],
+    reference: Callable[..., Tensor],
     *,
-    results: int = 1,
-    saves_results: bool = False,
+    saves_result: bool = False,
     addend: int | None = None,
 ) -> Callable[..., Any]:
     """Give an operator a gradient, and return the quickest way to call it.
 
-    The operator takes tensors, then options. Its first outputs are the results, and any others are
-    for the backward pass: `gradients(needed, *d_results, *tensors, *outputs, *options)`, where the
-    outputs include the results only with `saves_results`. `reference` takes the operator's
-    arguments and returns the results; it serves double backward. The tensor at index `addend` is
-    only added to the first result, so it is not saved.
+    The operator takes tensors, then options. Its first output is the result, and any others are for
+    the backward pass: `gradients(needed, d_result, *tensors, *outputs, *options)`, where the
+    outputs include the result only with `saves_result`. `reference` takes the operator's arguments
+    and returns the result; it serves double backward. The tensor at index `addend` is only added to
+    the result, so it is not saved.
 
     Outside torch.compile, a call may pass `run`, which then computes the outputs in the operator's
     place.
@@ -95,23 +94,23 @@ def differentiable(
         ctx.options, inputs = arguments[count:-1], list(arguments[:count])
         if addend is not None:
             inputs[addend] = None
-        ctx.save_for_backward(*inputs, *outputs[0 if saves_results else results :])
-        if len(outputs) > results:
-            ctx.mark_non_differentiable(*outputs[results:])
+        ctx.save_for_backward(*inputs, *outputs[0 if saves_result else 1 :])
+        if len(outputs) > 1:
+            ctx.mark_non_differentiable(*outputs[1:])
             ctx.set_materialize_grads(False)
         return returned
 
-    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
-        if upstream[0] is None:
+    def backward(ctx: Any, d_result: Any, *_: Any) -> tuple[Tensor | None, ...]:
+        if d_result is None:
             return no_gradients
-        saved, needed, d_results = ctx.saved_tensors, ctx.needs_input_grad, upstream[:results]
+        saved, needed = ctx.saved_tensors, ctx.needs_input_grad
         if torch.is_grad_enabled():
-            found = _through_reference(reference, saved[:count], ctx.options, needed, d_results)
+            found = _through_reference(reference, saved[:count], ctx.options, needed, d_result)
         else:
-            found = gradients(needed, *d_results, *saved, *ctx.options)
+            found = gradients(needed, d_result, *saved, *ctx.options)
         every = [*found, *no_gradients[len(found) :]]
         if addend is not None and needed[addend]:
-            every[addend] = upstream[0]
+            every[addend] = d_result
         return tuple(every)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -131,11 +130,11 @@ def differentiable(
 
 
 def _through_reference(
-    reference: Callable[..., Tensor | Tensors],
+    reference: Callable[..., Tensor],
     tensors: Sequence[Tensor | None],
     options: Sequence[Any],
     needed: Sequence[bool],
-    d_results: Tensors,
+    d_result: Tensor,
 ) -> Sequence[Tensor | None]:
     backend.fall_back("there is no kernel for double backward.")
     # Aliases, so that no gradient flows between inputs that were computed from one another. A view
@@ -145,11 +144,9 @@ def _through_reference(
     wanted = [t for t, need in zip(inputs, needed, strict=True) if need]
     if not wanted:
         return []
-    with torch.autocast(d_results[0].device.type, enabled=False):
-        outputs = reference(*inputs, *options)
-    pairs = zip(outputs if isinstance(outputs, tuple) else (outputs,), d_results, strict=True)
-    ys, ds = zip(*((y, d.float()) for y, d in pairs if y.requires_grad), strict=True)
-    found = iter(torch.autograd.grad(ys, wanted, ds, create_graph=True))
+    with torch.autocast(d_result.device.type, enabled=False):
+        result = reference(*inputs, *options)
+    found = iter(torch.autograd.grad(result, wanted, d_result.float(), create_graph=True))
     return [next(found) if need else None for need in needed]
 
 

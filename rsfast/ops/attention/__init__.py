@@ -139,4 +139,4 @@ _backward = Operator(
     " float scale) -> Tensor",
     _allocate_gradient,
 )
-_fused = differentiable(_forward, _gradients, _unfused, saves_results=True)
+_fused = differentiable(_forward, _gradients, _unfused, saves_result=True)
