@@ -99,6 +99,9 @@ void read(py::handle source, Norm& v) { read_fields(source, v.weight, v.bias, v.
 void read(py::handle source, Running& v) {
   read_fields(source, v.mean, v.variance, v.batches, v.momentum);
 }
+void read(py::handle source, Activation& v) {
+  read_fields(source, v.family, v.slope, v.floor, v.ceiling);
+}
 void read(py::handle source, PfemSaved& v) { read_fields(source, v.moments, v.pooled, v.peaks); }
 void read(py::handle source, EmaParameters& v) {
   read_fields(source, v.norm_weight, v.norm_bias, v.strip_weight, v.strip_bias, v.conv_weight,

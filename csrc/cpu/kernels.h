@@ -21,6 +21,12 @@ struct Running {
   float momentum;
 };
 
+struct Activation {
+  enum { kSilu, kHardswish, kRamp };
+  int family;
+  float slope, floor, ceiling;  // of a ramp. A bound that it lacks is NaN.
+};
+
 struct PfemParameters {
   Norm norms[3];  // of x and of the two branches
   Tensor gate_weight, gate_bias;
@@ -53,10 +59,11 @@ using PfemForward = void(const Three<Tensor>& maps, const PfemParameters&, const
                          Out y, const PfemSaved&, int threads);
 using PfemBackward = void(In dy, const Three<Tensor>& maps, const PfemParameters&, const PfemSaved&,
                           const Three<Output>& d_maps, Out d_parameters, int threads);
-using NormActForward = void(In x, const Norm&, In residual, float eps, const Running&, Out y,
-                            Out moments, int threads);
-using NormActBackward = void(In dy, In x, const Norm&, In moments, bool fixed, Out dx,
-                             Out d_parameters, int threads);
+using NormActForward = void(In x, const Norm&, In before, In after, float eps, const Activation&,
+                            const Running&, Out y, Out moments, int threads);
+using NormActBackward = void(In dy, In x, const Norm&, In before, In moments, bool fixed,
+                             const Activation&, Out dx, Out d_before, Out d_parameters,
+                             int threads);
 using ConvolutionForward = void(In x, In weight, In bias, int stride, Out y, int threads);
 using ConvolutionBackward = void(In dy, In x, In weight, int stride, Out dx, Out d_weight,
                                  int threads);

@@ -1,13 +1,13 @@
-// silu(batch norm(x)) + residual. Each direction takes two passes over the maps: sums, then the
-// result. `moments` is (3, C): mean, unbiased variance and 1 / deviation.
-#include "cpu/kernels.h"
+// activation(batch norm(x) + before) + after, with at most one of the two addends. Each direction
+// takes two passes over the maps: sums, then the result. `moments` is (3, C): mean, unbiased
+// variance and 1 / deviation.
+#include "cpu/activations.h"
 #include "cpu/moments.h"
-#include "cpu/silu.h"
 
 namespace rsfast::RSFAST_ISA {
 namespace {
 
-// Inside the SiLU is t = scale (x - centre) + bias. dx is scale dt + slope (x - centre) + offset.
+// The norm gives t = scale (x - centre) + bias. dx is scale dt + slope (x - centre) + offset.
 enum Coefficient { kScale, kCentre, kBias, kSlope, kOffset, kCoefficients };
 
 void fill_coefficients(const ChannelTable& table, const Norm& norm, In moments, Index c) {
@@ -48,16 +48,20 @@ void gather_moments(const Tile& tile, In x, const ChannelTable& table) {
   if (!tile.channels_last) fold_moments(state, 0);
 }
 
-template <class T, bool Residual>
-void activate(const Tile& tile, In x, In residual, const ChannelTable& coefficients, Out y) {
+enum class Addend { kNone, kBefore, kAfter };
+
+template <class T, Addend Place, class Function>
+void activate(const Tile& tile, In x, In residual, const ChannelTable& coefficients,
+              Function function, Out y) {
   const TileView<T> input = tile.view<T>(x), output = tile.view<T>(y);
-  const TileView<T> addend = tile.view<T>(Residual ? residual : x);
+  const TileView<T> addend = tile.view<T>(Place == Addend::kNone ? x : residual);
   tile.for_each_strip([&](const Strip& s) RSFAST_LAMBDA {
     const Affine affine(tile, coefficients, s);
     s.for_each_row(
         [&](Index row) RSFAST_LAMBDA {
-          const Vec value = silu<T>(affine(input.get(s, row)));
-          return Residual ? value + addend.get(s, row) : value;
+          const Vec t = affine(input.get(s, row));
+          const Vec value = function(Place == Addend::kBefore ? t + addend.get(s, row) : t);
+          return Place == Addend::kAfter ? value + addend.get(s, row) : value;
         },
         [&](Index row, Vec value) RSFAST_LAMBDA { output.set(s, row, value); });
   });
@@ -65,19 +69,24 @@ void activate(const Tile& tile, In x, In residual, const ChannelTable& coefficie
 
 enum Gathered { kTotal, kProduct, kGathered };  // of dt, and of dt (x - centre)
 
-template <class T>
-void gather_gradient(const Tile& tile, In dy, In x, const ChannelTable& coefficients,
-                     const ChannelTable& table) {
+// dt is also the gradient of an addend before the activation.
+template <class T, bool Before, class Function>
+void gather_gradient(const Tile& tile, In dy, In x, In before, const ChannelTable& coefficients,
+                     Function function, const ChannelTable& table, Out d_before) {
   const TileView<T> input = tile.view<T>(x), upstream = tile.view<T>(dy);
+  const TileView<T> addend = tile.view<T>(Before ? before : x),
+                    output = tile.view<T>(Before ? static_cast<In>(d_before) : x);
   TileState<kGathered> state(tile, table);
   tile.for_each_strip([&](const Strip& s) RSFAST_LAMBDA {
     const Affine affine(tile, coefficients, s);
     Vec total = {}, product = {};
     s.for_each_row(
         [&](Index row) RSFAST_LAMBDA {  // 0 in spare lanes, as dy is
-          return through_silu<T>(upstream.get(s, row), affine(input.get(s, row)));
+          const Vec t = affine(input.get(s, row));
+          return function.gradient(upstream.get(s, row), Before ? t + addend.get(s, row) : t);
         },
         [&](Index row, Vec dt) RSFAST_LAMBDA {
+          if (Before) output.set(s, row, dt);
           total += dt;
           product += dt * (input.get(s, row) - affine.centre);
         });
@@ -87,8 +96,9 @@ void gather_gradient(const Tile& tile, In dy, In x, const ChannelTable& coeffici
   for (int q = 0; !tile.channels_last && q < kGathered; ++q) state.fold_sum(q);
 }
 
-template <class T>
-void scatter(const Tile& tile, In dy, In x, const ChannelTable& coefficients, Out dx) {
+template <class T, class Function>
+void scatter(const Tile& tile, In dy, In x, const ChannelTable& coefficients, Function function,
+             Out dx) {
   const TileView<T> input = tile.view<T>(x), upstream = tile.view<T>(dy), output = tile.view<T>(dx);
   tile.for_each_strip([&](const Strip& s) RSFAST_LAMBDA {
     const Affine affine(tile, coefficients, s);
@@ -97,7 +107,7 @@ void scatter(const Tile& tile, In dy, In x, const ChannelTable& coefficients, Ou
     s.for_each_row(
         [&](Index row) RSFAST_LAMBDA {
           const Vec value = input.get(s, row),
-                    dt = through_silu<T>(upstream.get(s, row), affine(value));
+                    dt = function.gradient(upstream.get(s, row), affine(value));
           return affine.scale * dt + (slope * (value - affine.centre) + offset);
         },
         [&](Index row, Vec d) RSFAST_LAMBDA { output.set(s, row, d); });
@@ -106,14 +116,16 @@ void scatter(const Tile& tile, In dy, In x, const ChannelTable& coefficients, Ou
 
 }  // namespace
 
-void norm_act_forward(In x, const Norm& norm, In residual, float eps, const Running& running, Out y,
-                      Out moments, int threads) {
+void norm_act_forward(In x, const Norm& norm, In before, In after, float eps,
+                      const Activation& activation, const Running& running, Out y, Out moments,
+                      int threads) {
   const Tiling tiling(y);
   const Index channels = tiling.channels,
               slots = norm.mean.data ? 0 : tiling.images * tiling.chunks;
   const ChannelTable gathered(slots, kMoments, channels), coefficients(1, kCoefficients, channels);
-  with_element_type(x.dtype, [&](auto element) {
+  with_activation(x.dtype, activation, [&](auto element, auto function) {
     using T = decltype(element);
+    using F = decltype(function);
     if (slots) {
       tiling.for_each_tile(threads, true,
                            [&](const Tile& tile) { gather_moments<T>(tile, x, gathered); });
@@ -129,23 +141,29 @@ void norm_act_forward(In x, const Norm& norm, In residual, float eps, const Runn
       blend(running.variance, c, found.unbiased_variance(), running.momentum);
     });
     if (running.batches.data) ++*running.batches.as<Index>();
-    const auto finish = residual.data ? activate<T, true> : activate<T, false>;
-    tiling.for_each_tile(threads, false,
-                         [&](const Tile& tile) { finish(tile, x, residual, coefficients, y); });
+    const auto finish = before.data  ? activate<T, Addend::kBefore, F>
+                        : after.data ? activate<T, Addend::kAfter, F>
+                                     : activate<T, Addend::kNone, F>;
+    tiling.for_each_tile(threads, false, [&](const Tile& tile) {
+      finish(tile, x, before.data ? before : after, coefficients, function, y);
+    });
   });
 }
 
 // d_parameters is the weight's gradient, then the bias's.
-void norm_act_backward(In dy, In x, const Norm& norm, In moments, bool fixed, Out dx,
-                       Out d_parameters, int threads) {
+void norm_act_backward(In dy, In x, const Norm& norm, In before, In moments, bool fixed,
+                       const Activation& activation, Out dx, Out d_before, Out d_parameters,
+                       int threads) {
   const Tiling tiling(dx);
   const Index channels = tiling.channels, slots = tiling.images * tiling.chunks;
   const ChannelTable gathered(slots, kGathered, channels), coefficients(1, kCoefficients, channels);
   for (Index c = 0; c < channels; ++c) fill_coefficients(coefficients, norm, moments, c);
-  with_element_type(x.dtype, [&](auto element) {
+  with_activation(x.dtype, activation, [&](auto element, auto function) {
     using T = decltype(element);
+    using F = decltype(function);
+    const auto gather = before.data ? gather_gradient<T, true, F> : gather_gradient<T, false, F>;
     tiling.for_each_tile(threads, false, [&](const Tile& tile) {
-      gather_gradient<T>(tile, dy, x, coefficients, gathered);
+      gather(tile, dy, x, before, coefficients, function, gathered, d_before);
     });
     parallel_for(threads, channels, 50 * channels * slots, [&](Index c) {
       double total = 0, product = 0;
@@ -161,8 +179,10 @@ void norm_act_backward(In dy, In x, const Norm& norm, In moments, bool fixed, Ou
       coefficients.at(0, kSlope)[c] = float(share * product * rstd * rstd);
       coefficients.at(0, kOffset)[c] = float(share * total);
     });
-    tiling.for_each_tile(threads, true,
-                         [&](const Tile& tile) { scatter<T>(tile, dy, x, coefficients, dx); });
+    tiling.for_each_tile(threads, true, [&](const Tile& tile) {
+      if (before.data) return scatter<T>(tile, d_before, x, coefficients, Identity{}, dx);
+      scatter<T>(tile, dy, x, coefficients, function, dx);
+    });
   });
 }
 

@@ -41,10 +41,10 @@ def run_gate(shape, dtype, layout, training=True):
     step(PfemGate(shape[1]).train(training), *maps)
 
 
-def run_norm(shape, dtype, layout, training=True, residual=False):
+def run_norm(shape, dtype, layout, training=True, residual=False, **options):
     norm = torch.nn.BatchNorm2d(shape[1]).train(training)
     maps = (laid_out(torch.empty(shape, dtype=dtype), layout) for _ in range(1 + residual))
-    step(lambda x, *rest: norm_act(x, norm, *rest), *maps)
+    step(lambda x, *rest: norm_act(x, norm, *rest, **options), *maps)
 
 
 def run_attention(tokens, heads, keys, values, dtype):
@@ -64,6 +64,10 @@ def model_shapes(dtype):
             run_norm((2, 256, 20, 20), dtype, layout)
         run_gate((2, 32, 80, 80), dtype, "channels-last", training=False)
         run_norm((2, 64, 40, 40), dtype, "channels-last", training=False, residual=True)
+        resnet = {"residual": True, "residual_first": True, "activation": "relu"}
+        run_norm((2, 64, 56, 56), dtype, "channels-last", **resnet)
+        for activation in ("relu6", "leaky_relu", "hardswish"):
+            run_norm((2, 96, 56, 56), dtype, "NCHW", activation=activation)
         run_attention(400, 4, 64, 64, dtype)
         run_attention(1444, 1, 64, 512, dtype)
 

@@ -17,9 +17,19 @@ from tests.ops.helpers import (
     random_map,
 )
 
+ACTIVATIONS = {
+    "silu": nn.SiLU(),
+    "relu": nn.ReLU(),
+    "relu6": nn.ReLU6(),
+    "leaky_relu": nn.LeakyReLU(0.2),
+    "hardswish": nn.Hardswish(),
+    "identity": nn.Identity(),
+}
+every_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
 
-def fused(norm):
-    return Call(randomise(norm), lambda norm, x, *residual: norm_act(x, norm, *residual))
+
+def fused(norm, **options):
+    return Call(randomise(norm), lambda norm, x, *rest: norm_act(x, norm, *rest, **options))
 
 
 def test_the_reference_is_torchs_own_layers():
@@ -38,6 +48,50 @@ def test_accuracy(device, dtype, layout, training, maps):
     assert_accurate(
         module, *(random_map((3, 19, 11, 13), device, dtype, layout) for _ in range(maps))
     )
+
+
+@every_activation
+@every_layout
+@pytest.mark.parametrize("place", ["none", "before", "after"])
+def test_each_activation_against_torchs_layers(device, activation, layout, place):
+    def layers(norm, x, residual=0):
+        act = ACTIVATIONS[activation]
+        return act(norm(x) + residual) if place == "before" else act(norm(x)) + residual
+
+    options = {"activation": activation, "slope": 0.2, "residual_first": place == "before"}
+    module = fused(nn.BatchNorm2d(19), **options).to(device)
+    module.inner.weight.data *= 4  # past every bend
+    maps = [random_map((2, 19, 5, 7), device, layout=layout) for _ in range(1 + (place != "none"))]
+    expected = results(Call(module.inner, layers), maps, "reference")
+    for backend in ("fused", "reference"):
+        assert_same_results(results(module, maps, backend), expected)
+
+
+@every_dtype
+@pytest.mark.parametrize("activation", ["relu", "hardswish"])
+@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+def test_accuracy_with_the_residual_first(device, dtype, activation, training):
+    module = fused(nn.BatchNorm2d(19), activation=activation, residual_first=True)
+    maps = (random_map((3, 19, 11, 13), device, dtype) for _ in range(2))
+    assert_accurate(module.to(device, dtype).train(training), *maps)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, inside the interpreter
+@every_activation
+def test_bends_and_values_that_are_not_finite(device, activation):
+    norm = nn.BatchNorm2d(1, eps=0.25).to(device).eval()
+    norm.running_var.fill_(0.75)
+    x = torch.tensor([-3, 0, 3, 6, torch.inf, torch.nan], device=device).view(1, 1, 1, -1)
+    x.requires_grad_()
+    found, exact = norm_act(x, norm, activation=activation, slope=0.2), ACTIVATIONS[activation](x)
+    torch.testing.assert_close(found, exact, equal_nan=True)
+    slopes = (torch.autograd.grad(y.sum(), x)[0][..., :4] for y in (found, exact))
+    torch.testing.assert_close(*slopes)
+
+
+def test_an_unknown_activation_is_named():
+    with pytest.raises(ValueError, match=r"one of silu, .* not 'gelu'"):
+        norm_act(torch.randn(2, 4, 3, 3), nn.BatchNorm2d(4), activation="gelu")
 
 
 @every_layout
@@ -66,15 +120,19 @@ def test_more_partial_sums_than_one_step_adds(device):
 
 @every_dtype
 @every_layout
-def test_maps_larger_than_the_cache(native_device, dtype, layout):
+@pytest.mark.parametrize("first", [False, True], ids=["residual last", "residual first"])
+def test_maps_larger_than_the_cache(native_device, dtype, layout, first):
     maps = [random_map((11, 32, 79, 81), native_device, dtype, layout) for _ in range(2)]
-    assert_accurate(fused(nn.BatchNorm2d(32)).to(native_device, dtype), *maps)
+    module = fused(nn.BatchNorm2d(32), residual_first=first)
+    assert_accurate(module.to(native_device, dtype), *maps)
 
 
-def test_a_residual_of_another_layout_or_dtype(device):
-    module, x = fused(nn.BatchNorm2d(6)).to(device), random_map((2, 6, 5, 7), device)
+@pytest.mark.parametrize("first", [False, True], ids=["residual last", "residual first"])
+def test_a_residual_of_another_layout_or_dtype(device, first):
+    module = fused(nn.BatchNorm2d(6), residual_first=first).to(device)
+    x = random_map((2, 6, 5, 7), device)
     assert_accurate(module, x, random_map((2, 9, 5, 7), device, layout="NCHW")[:, 2:8])
-    assert module(x.bfloat16(), x).dtype is torch.float32
+    torch.testing.assert_close(module(x.bfloat16(), x), module(x, x), rtol=0.03, atol=0.03)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, inside the interpreter

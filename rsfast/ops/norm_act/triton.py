@@ -1,4 +1,4 @@
-"""Launches the Triton kernels of batch norm and SiLU."""
+"""Launches the Triton kernels of batch norm and its activation."""
 
 from typing import Any
 
@@ -28,7 +28,8 @@ def norm_act(*arguments: Any) -> None:
 
 
 def norm_act_into(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> None:
-    residual, mean, variance, eps, old_mean, old_variance, batches, momentum, y, moments = rest
+    before, after, mean, variance, eps, activation, slope = rest[:7]
+    old_mean, old_variance, batches, momentum, y, moments = rest[7:]
     job = _Job(y)
     source, fixed, running = job.map(x), None, None
     if mean is None:
@@ -40,14 +41,30 @@ def norm_act_into(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> None:
     job.launch(
         kernels.activate_kernel,
         *(source, weight.contiguous(), bias.contiguous()),
-        None if residual is None else job.map(residual),
-        *(fixed, eps, running, momentum, job.gathered, job.map(y), moments),
+        *(None if addend is None else job.map(addend) for addend in (before, after)),
+        *(
+            fixed,
+            eps,
+            running,
+            momentum,
+            job.gathered,
+            job.map(y),
+            moments,
+            float(slope),
+            activation,
+        ),
     )
 
 
 def norm_act_backward(dy: Tensor, x: Tensor, *rest: Any) -> None:
-    *tensors, fixed, dx, d_parameters = rest
+    weight, bias, before, moments, fixed, activation, slope, dx, d_parameters, d_before = rest
     job = _Job(dx)
-    inputs = (job.map(dy), job.map(x), *(t.contiguous() for t in tensors), job.gathered)
-    job.launch(kernels.gather_gradient_kernel, *inputs)
-    job.launch(kernels.scatter_kernel, *inputs, job.map(dx), d_parameters, fixed)
+    upstream, addend = job.map(dy), None
+    if before is not None:
+        addend = (job.map(before), job.map(d_before))
+    inputs = (job.map(x), *(t.contiguous() for t in (weight, bias, moments)), job.gathered)
+    job.launch(kernels.gather_gradient_kernel, upstream, *inputs, addend, float(slope), activation)
+    if addend is not None:  # its gradient has been through the activation
+        upstream, activation = addend[1], "identity"
+    results = (job.map(dx), d_parameters)
+    job.launch(kernels.scatter_kernel, upstream, *inputs, *results, fixed, float(slope), activation)

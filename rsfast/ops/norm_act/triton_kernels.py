@@ -7,6 +7,7 @@ Every program of the second kernel adds that up for itself, which saves a launch
 import triton
 import triton.language as tl
 
+from rsfast.ops.norm_act.triton_activations import activated, through_activation
 from rsfast.ops.triton_common import load_float, span, store_float
 from rsfast.ops.triton_tiles import own_channels, pointers, tile_at
 
@@ -96,7 +97,8 @@ def activate_kernel(
     x,
     weight,
     bias,
-    residual,
+    before,
+    after,
     fixed,
     eps,
     running,
@@ -104,6 +106,8 @@ def activate_kernel(
     gathered,
     y,
     moments,
+    slope,
+    ACTIVATION: tl.constexpr,
     parts,
     images,
     channels,
@@ -136,9 +140,11 @@ def activate_kernel(
         tile = tile_at(last - 1 - done, c, channels, area, POSITIONS)
         centred = load_float(pointers(x, tile), tile[4]) - mean[None, :]
         t = scale[None, :] * centred + shift[None, :]
-        result = t * tl.sigmoid(t)
-        if residual is not None:
-            result += load_float(pointers(residual, tile), tile[4])
+        if before is not None:
+            t += load_float(pointers(before, tile), tile[4])
+        result = activated(t, slope, ACTIVATION)
+        if after is not None:
+            result += load_float(pointers(after, tile), tile[4])
         store_float(pointers(y, tile), result, tile[4])
 
 
@@ -152,12 +158,14 @@ def norm_of(weight, bias, moments, c, channels):
 
 
 @triton.jit
-def through_silu(dy, x, norm, tile):
-    """The gradient at the SiLU's input, which is 0 outside the map, and x less its mean."""
+def at_norm(dy, x, addend, norm, tile, slope, ACTIVATION: tl.constexpr):
+    """The gradient at the norm's output, which is 0 outside the map, and x less its mean."""
     centred = tl.where(tile[4], load_float(pointers(x, tile), tile[4]) - norm[0][None, :], 0.0)
     t = norm[2][None, :] * centred + norm[3][None, :]
-    s = tl.sigmoid(t)
-    return load_float(pointers(dy, tile), tile[4]) * s * (1 + t * (1 - s)), centred
+    if addend is not None:
+        t += load_float(pointers(addend[0], tile), tile[4])
+    upstream = load_float(pointers(dy, tile), tile[4])
+    return through_activation(upstream, t, slope, ACTIVATION), centred
 
 
 @triton.jit(do_not_specialize=FREE)
@@ -168,6 +176,9 @@ def gather_gradient_kernel(
     bias,
     moments,
     gathered,
+    addend,
+    slope,
+    ACTIVATION: tl.constexpr,
     parts,
     images,
     channels,
@@ -175,14 +186,20 @@ def gather_gradient_kernel(
     POSITIONS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ):
-    """Each part's sums of dt, and of dt (x - mean)."""
+    """Each part's sums of dt, and of dt (x - mean).
+
+    `addend` is a map that was added before the activation, and the map for its gradient.
+    """
     c, part = own_channels(channels, CHANNELS)
     norm = norm_of(weight, bias, moments, c, channels)
     totals = tl.zeros((POSITIONS, CHANNELS), tl.float32)
     products = tl.zeros((POSITIONS, CHANNELS), tl.float32)
     first, last = own_tiles(part, parts, images, area, POSITIONS)
     for number in range(first, last):
-        dt, centred = through_silu(dy, x, norm, tile_at(number, c, channels, area, POSITIONS))
+        tile = tile_at(number, c, channels, area, POSITIONS)
+        dt, centred = at_norm(dy, x, addend, norm, tile, slope, ACTIVATION)
+        if addend is not None:
+            store_float(pointers(addend[1], tile), dt, tile[4])
         totals += dt
         products += dt * centred
     record(gathered, tl.sum(totals, 0), tl.sum(products, 0), part, parts, c, channels)
@@ -199,6 +216,8 @@ def scatter_kernel(
     dx,
     d_parameters,
     FIXED: tl.constexpr,
+    slope,
+    ACTIVATION: tl.constexpr,
     parts,
     images,
     channels,
@@ -219,11 +238,11 @@ def scatter_kernel(
     tl.store(d_parameters + channels + c, total, mask=writes)
 
     count = tl.cast(images, tl.float32) * area
-    slope, offset = product * rstd * rstd / count, total / count
+    tilt, offset = product * rstd * rstd / count, total / count
     first, last = own_tiles(part, parts, images, area, POSITIONS)
     for done in range(last - first):
         tile = tile_at(last - 1 - done, c, channels, area, POSITIONS)
-        dt, centred = through_silu(dy, x, norm, tile)
+        dt, centred = at_norm(dy, x, None, norm, tile, slope, ACTIVATION)
         if not FIXED:
-            dt -= slope[None, :] * centred + offset[None, :]
+            dt -= tilt[None, :] * centred + offset[None, :]
         store_float(pointers(dx, tile), scale[None, :] * dt, tile[4])
