@@ -6,16 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rsfast.evaluation import evaluate
     from rsfast.inference import load
+    from rsfast.integrations import accelerate, restore
     from rsfast.models import create_model
     from rsfast.ops import use_backend
     from rsfast.training import train
 
-__all__ = ["create_model", "evaluate", "load", "train", "use_backend"]
+__all__ = ["accelerate", "create_model", "evaluate", "load", "restore", "train", "use_backend"]
 
 _HOMES = {
+    "accelerate": "integrations",
     "create_model": "models",
     "evaluate": "evaluation",
     "load": "inference",
+    "restore": "integrations",
     "train": "training",
     "use_backend": "ops",
 }

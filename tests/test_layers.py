@@ -6,6 +6,7 @@ ORDER = [
     "ops",
     "nn",
     "models",
+    "integrations",
     "data",
     "inference",
     "evaluation",
@@ -25,4 +26,4 @@ def test_imports_run_one_way():
     }
     assert len(pairs) > len(ORDER)
     assert {(a, b) for a, b in pairs if ORDER.index(a) < ORDER.index(b)} == set()
-    assert ("data", "models") not in pairs
+    assert not pairs & {("data", "models"), ("data", "integrations")}

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from rsfast.diagnostics.cases import FORMATS, TARGET_CASES, Case, laid_out, model_case
 from rsfast.ops import use_backend
 from rsfast.ops.devices import DTYPES, seeded
-from rsfast.training.tuning import keeping_freed_memory
+from rsfast.ops.tuning import keeping_freed_memory
 
 
 @dataclass(frozen=True)

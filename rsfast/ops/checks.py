@@ -41,14 +41,20 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind)
 
 
-def is_plain(layer: object, kind: type[nn.Module]) -> bool:
-    """Whether a layer is known to compute what `kind` does, so that it need not be called."""
-    return type(layer) is kind and not (
+def is_altered(layer: nn.Module) -> bool:
+    """Whether calling it may do more than its class's forward does."""
+    return bool(
         layer._forward_hooks
         or layer._forward_pre_hooks
         or layer._backward_hooks
         or layer._backward_pre_hooks
+        or "forward" in layer.__dict__
     )
+
+
+def is_plain(layer: object, kind: type[nn.Module]) -> bool:
+    """Whether a layer is known to compute what `kind` does, so that it need not be called."""
+    return type(layer) is kind and not is_altered(layer)
 
 
 def is_plain_conv(layer: nn.Conv2d, size: int, *, bias: bool = True) -> bool:

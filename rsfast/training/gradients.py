@@ -9,7 +9,7 @@ from torch.func import functional_call
 
 from rsfast.models import DetectionModel
 from rsfast.nn import EMA, PFEM
-from rsfast.training.tuning import timing_convolutions
+from rsfast.ops.tuning import timing_convolutions
 
 
 class Gradients:

@@ -22,8 +22,8 @@ from rsfast.models import DetectionModel, create_model
 from rsfast.models.detector import LOSS_NAMES
 from rsfast.models.weights import Weights, copy_fitting_tensors, load_weights, save_weights
 from rsfast.ops.devices import DTYPES, describe, resolve_device, seeded, training_dtype
+from rsfast.ops.tuning import keeping_freed_memory
 from rsfast.training.trainer import Trainer
-from rsfast.training.tuning import keeping_freed_memory
 
 BEST, LAST, HISTORY = "best.safetensors", "last.safetensors", "metrics.csv"
 SIZES = range(64, 8193, 32)

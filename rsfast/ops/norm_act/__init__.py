@@ -40,7 +40,7 @@ def norm_act(
     """
     if activation not in FUNCTIONS:
         raise ValueError(f"activation must be one of {', '.join(FUNCTIONS)}, not {activation!r}.")
-    addends = (residual, None) if residual_first else (None, residual)
+    before, after = (residual, None) if residual_first else (None, residual)
     if residual is not None:
         check_tensors("A batch norm", x, [residual], [x.shape])
         if residual.dtype is not x.dtype:
@@ -58,9 +58,10 @@ def norm_act(
         check_map("A batch norm", x, c)
         check_tensors("A batch norm", x, tensors + buffers, [(c,)] * 4 + [()])
     if not use_kernel(x, "triton", plain):
-        return reference.norm_act(x, norm, *addends, activation, slope)
+        return reference.norm_act(x, norm, before, after, activation, slope)
 
-    arguments = (x, *tensors, *addends, *fixed_statistics(norm, x), norm.eps, activation, slope)
+    statistics = fixed_statistics(norm, x)
+    arguments = (x, *tensors, before, after, *statistics, norm.eps, activation, slope)
     tracks = norm.training and norm.track_running_stats
     if torch.compiler.is_compiling() or (tracks and norm.momentum is None):
         y, moments = _fused(*arguments)

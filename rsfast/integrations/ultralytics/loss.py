@@ -1,0 +1,195 @@
+"""Runs Ultralytics' detection loss on the fused op, once a probe shows that the two agree."""
+
+import copy
+from dataclasses import dataclass
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+from ultralytics.utils.loss import v8DetectionLoss
+
+from rsfast import ops
+from rsfast.integrations.overrides import override
+from rsfast.integrations.probe import agree, probing
+from rsfast.integrations.report import PassedOver
+from rsfast.ops.detection_loss import LEVEL_COUNTS
+from rsfast.ops.detection_loss.predictions import BINS
+from rsfast.ops.detection_loss.reference import GAINS
+from rsfast.ops.focal_ciou import check_options
+
+# What the tested releases keep in the loss and its two parts. Anything more may be a schedule or a
+# running value, which one probe would not show.
+_KNOWN_STATE = {
+    *("assigner", "bbox_loss", "bce", "class_weights", "device", "hyp", "loss_names", "nc", "no"),
+    *("proj", "reg_max", "stride", "use_dfl"),
+    *("alpha", "beta", "bs", "eps", "n_max_boxes", "num_classes", "stride_val", "topk", "topk2"),
+    "training",
+}
+
+
+@dataclass(frozen=True)
+class BoxLoss:
+    """As a model file chooses it."""
+
+    KEYS: ClassVar = ("box_loss", "gamma", "focus")
+
+    gamma: float = 0.0
+    focus: str = "hard"
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> Self:
+        name = settings.get("box_loss", "ciou")
+        if name not in ("ciou", "focal-ciou"):
+            raise ValueError(f"box_loss must be ciou or focal-ciou, not {name!r}.")
+        if name == "ciou":
+            return cls()
+        chosen = cls(float(settings.get("gamma", 0.5)), settings.get("focus", "hard"))
+        check_options(chosen.gamma, chosen.focus, "none")
+        return chosen
+
+    def __str__(self) -> str:
+        return f"Focal-CIoU (gamma {self.gamma:g}, {self.focus})" if self.gamma else "CIoU"
+
+    def insist(self, obstacle: str) -> None:
+        """Call this before Ultralytics' own loss stands in, which has only CIoU."""
+        if self.gamma:
+            raise RuntimeError(
+                f"Focal-CIoU needs the fused loss, but {obstacle}. Set box_loss to ciou."
+            )
+
+
+def fuse_loss(criterion: Any, box_loss: BoxLoss) -> None:
+    """In place. It stays an instance of Ultralytics' class, and is pickled as one."""
+    strides, confirmed = _confirm(criterion), _settings(criterion)
+
+    def call(self: Any, predictions: Any, batch: dict[str, Any]) -> Any:
+        if _settings(self) == confirmed:
+            return _fused(self, predictions, batch, strides, box_loss)
+        box_loss.insist("the loss was changed after it was fused")
+        return self.__class__.__call__(self, predictions, batch)
+
+    override(criterion, __call__=call)
+
+
+def _parts(criterion: Any) -> list[Any]:
+    return [criterion, *(getattr(criterion, name) for name in ("assigner", "bbox_loss"))]
+
+
+def _settings(criterion: Any) -> list[Any]:
+    """What a callback might change. The gains are read at each call."""
+    assigner = vars(criterion.assigner)
+    return [
+        *(part.__class__ for part in (*_parts(criterion), criterion.bce)),
+        *(assigner.get(name) for name in ("topk", "topk2", "alpha", "beta", "eps", "stride_val")),
+        getattr(criterion, "class_weights", None) is None,
+        len(vars(criterion)),
+    ]
+
+
+def _fused(
+    criterion: Any, predictions: Any, batch: dict[str, Any], strides: list[int], box_loss: BoxLoss
+) -> tuple[Tensor, Any]:
+    """The three terms times the batch size, and the same without it for the log."""
+    head = predictions[1] if isinstance(predictions, tuple) else predictions  # as in eval mode
+    box_logits, class_logits = (head[name].mT.contiguous() for name in ("boxes", "scores"))
+    levels = [(stride, *x.shape[2:]) for stride, x in zip(strides, head["feats"], strict=True)]
+    stride, rows, columns = levels[0]
+
+    boxes = batch["bboxes"].view(-1, 2, 2)  # centres and sizes, as shares of the image
+    boxes = boxes * _constant((columns * stride, rows * stride), boxes.device)
+    centres, halves = boxes[:, 0], boxes[:, 1].clamp(min=0) / 2
+    labels = [batch[name].view(-1, 1).to(boxes.device) for name in ("batch_idx", "cls")]
+    labels[1] = labels[1].where(centres.sum(1, keepdim=True) > 0, -1)  # it takes zeros as padding
+    targets = torch.cat([*labels, centres - halves, centres + halves], dim=1)
+
+    terms = ops.detection_loss(
+        box_logits, class_logits, levels, targets, box_loss.gamma, box_loss.focus
+    )
+    gains = (criterion.hyp.box, criterion.hyp.cls, criterion.hyp.dfl)
+    shares = tuple(gain / own for gain, own in zip(gains, GAINS, strict=True))
+    terms = terms * _constant(shares, terms.device)
+    logged, names = terms.detach(), getattr(criterion, "loss_names", None)
+    return terms * len(box_logits), dict(zip(names, logged, strict=True)) if names else logged
+
+
+@lru_cache(maxsize=64)
+def _constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Kept, since each copy to a GPU makes the host wait."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.float32, device=device)
+
+
+def _confirm(criterion: Any) -> list[int]:
+    """Returns the levels' strides."""
+    if criterion.__class__ is not v8DetectionLoss:
+        raise PassedOver(f"there is no kernel for {type(criterion).__name__}")
+    if getattr(criterion, "class_weights", None) is not None:
+        raise PassedOver("the kernel has no class weights")
+    try:
+        strides = [int(stride) for stride in criterion.stride]
+        if criterion.reg_max != BINS or len(strides) not in LEVEL_COUNTS:
+            raise PassedOver(f"the kernel takes {BINS} bins, and two to six levels")
+        state = {name for part in _parts(criterion) for name in vars(part) if name[0] != "_"}
+        if unknown := (state - _KNOWN_STATE) | ({"update"} & set(dir(criterion))):
+            raise PassedOver(f"this release's loss also has {', '.join(sorted(unknown))}")
+        same = all(_agrees(criterion, strides, boxes) for boxes in (60, 1, 0))
+    except PassedOver:
+        raise
+    except Exception as error:  # another release's code
+        raise PassedOver(
+            f"this release's loss has another interface ({type(error).__name__})"
+        ) from None
+    if not same:
+        raise PassedOver("this release's loss gives other numbers on a probe batch")
+    return strides
+
+
+def _agrees(criterion: Any, strides: list[int], boxes: int) -> bool:
+    """In values and gradients, on the loss's own device."""
+    device = criterion.device
+    with probing(device):
+        theirs = copy.deepcopy(criterion)
+        settings = theirs.hyp if isinstance(theirs.hyp, dict) else vars(theirs.hyp)
+        theirs.hyp = SimpleNamespace(**settings | {"box": 5.0, "cls": 0.7, "dfl": 2.0})
+        head, batch = _probe_batch(strides, criterion.nc, boxes, device)
+        results = []
+        for terms, logged in (
+            _fused(theirs, head, batch, strides, BoxLoss()),
+            theirs.__class__.__call__(theirs, head, batch),
+        ):
+            gradients = torch.autograd.grad(
+                terms.sum(), [head["boxes"], head["scores"]], materialize_grads=True
+            )
+            results.append(
+                [
+                    *terms.detach(),
+                    *(logged.values() if isinstance(logged, dict) else logged),
+                    *gradients,
+                ]
+            )
+    return agree(results[0], results[1], 1e-4)
+
+
+def _probe_batch(
+    strides: list[int], classes: int, boxes: int, device: torch.device
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Three oblong images, one of them empty. Boxes overlap, and are from 3 to 300 px wide."""
+    height, width = (-(-side // strides[-1]) * strides[-1] for side in (320, 384))
+    maps = [torch.empty(3, 0, height // s, width // s, device=device) for s in strides]
+    anchors = sum(x.shape[2] * x.shape[3] for x in maps)
+    sizes = 3 * 100 ** torch.rand(boxes, 1) * (0.6 + 0.4 * torch.rand(boxes, 2))
+    sizes /= torch.tensor([width, height])
+    centres = sizes / 2 + (1 - sizes) * torch.rand(boxes, 2)
+    peaks = 9 * torch.rand(3, 4, 1, anchors) ** 3
+    box_logits = -(torch.arange(BINS)[:, None] - peaks).abs().flatten(1, 2) * 2
+    class_logits = 2 * torch.randn(3, classes, anchors) - 3
+    batch = {
+        "batch_idx": 2.0 * (torch.arange(boxes) >= boxes // 4),
+        "cls": torch.randint(classes, (boxes, 1)).float(),
+        "bboxes": torch.cat([centres, sizes], dim=1),
+    }
+    logits = {"boxes": box_logits, "scores": class_logits}
+    head = {name: t.to(device).requires_grad_() for name, t in logits.items()}
+    return {**head, "feats": maps}, {name: t.to(device) for name, t in batch.items()}
