@@ -1,22 +1,19 @@
 """Puts the fused forms of a model's blocks in place, and takes them out again."""
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
+from torch import nn
 
 from rsfast.integrations import norms
-from rsfast.integrations.assumptions import Fusion
+from rsfast.integrations.fusion import Fusion, choosing_forward
 from rsfast.integrations.norm_blocks import fuse_norms
 from rsfast.integrations.overrides import can_override, override, revert
 from rsfast.integrations.pasted_ema import fuse_ema, resembles_ema
 from rsfast.integrations.report import PassedOver, Report
 from rsfast.integrations.tracing import Trace, holds_a_norm
-from rsfast.ops.concatenation import runs_eagerly
 
 _FUSED_ALREADY = ("rsfast.nn.", "rsfast.models.")
 
@@ -37,7 +34,7 @@ def accelerate(model: nn.Module) -> Report:
                 report.passed_over[name] = str(reason)
             continue
         if fusions:
-            override(block, forward=_forward(block.__class__.forward, fusions))
+            override(block, forward=choosing_forward(block.__class__.forward, fusions))
             report.fused[name] = fusions[0].description
     bases = {base for kind in {type(m) for m in model.modules()} for base in kind.__mro__}
     if any(base.__module__.startswith("ultralytics.") for base in bases):
@@ -86,7 +83,7 @@ def _calls_a_norm(block: nn.Module) -> bool:
 
 
 def _fusions(block: nn.Module, readable: dict[Any, bool], confirmed: set[str]) -> list[Fusion]:
-    """One, or one for each mode if the forward asks which it is in."""
+    """Each mode has its own, if the forward asks which it is in."""
     if "forward" in vars(block):
         raise PassedOver("its forward was replaced")
     if not can_override(block):
@@ -95,26 +92,7 @@ def _fusions(block: nn.Module, readable: dict[Any, bool], confirmed: set[str]) -
     for training in (True, False):
         trace = Trace(block, training, readable)
         is_ema = resembles_ema(block) and not holds_a_norm(block)
-        fusions.append(fuse_ema(trace) if is_ema else fuse_norms(trace, confirmed))
+        fusions += fuse_ema(trace) if is_ema else fuse_norms(trace, confirmed)
         if all(name != "training" for _, name in trace.assumptions.settings):
             break
-    return [fusion for fusion in fusions if fusion is not None]
-
-
-def _forward(original: Callable[..., Any], fusions: Sequence[Fusion]) -> Callable[..., Any]:
-    def forward(self: nn.Module, *inputs: Any, **options: Any) -> Any:
-        if not (torch.compiler.is_compiling() or options) and _can_fuse(inputs):
-            for fusion in fusions:
-                if fusion.takes(*inputs) and (layers := fusion.assumptions.layers_of(self)):
-                    return fusion.run(layers, *inputs)
-        return original(self, *inputs, **options)
-
-    forward.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
-    return forward
-
-
-def _can_fuse(inputs: Sequence[Any]) -> bool:
-    for x in inputs:
-        if not isinstance(x, Tensor):
-            return False
-    return bool(inputs) and not _has_any_global_hook() and runs_eagerly(inputs[0])
+    return fusions

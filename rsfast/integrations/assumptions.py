@@ -1,8 +1,7 @@
 """What a fused form takes for granted about its block. It is checked again at every call."""
 
-from collections.abc import Callable
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -45,12 +44,3 @@ class Assumptions:
             if list(layers[number]._modules) != names:
                 return None
         return layers
-
-
-class Fusion(NamedTuple):
-    """A fused form of a block's forward."""
-
-    description: str
-    assumptions: Assumptions
-    takes: Callable[..., bool]  # these inputs
-    run: Callable[..., Any]  # (layers, *inputs)

@@ -13,11 +13,9 @@ from rsfast import ops
 from rsfast.integrations.norms import NORMS, obstacle
 from rsfast.integrations.probe import computes_the_same
 from rsfast.integrations.report import PassedOver
+from rsfast.integrations.steps import norm_step
 from rsfast.integrations.tracing import Trace, called_layer, compiled
 from rsfast.ops.checks import is_plain
-from rsfast.ops.concatenation import Slot
-from rsfast.ops.layout import is_channels_last
-from rsfast.ops.overhead import repays_a_launch
 
 # A string is a tensor's method.
 _ACTIVATIONS: dict[Any, str] = {
@@ -85,16 +83,6 @@ def find_convolutions(trace: Trace) -> list[fx.Node]:
     ]
 
 
-def convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:
-    """conv(x), in the memory format that it would have."""
-    if not repays_a_launch(x):
-        return conv(x)
-    strides = conv.weight.stride()
-    if strides[1] == 1 != strides[3] and not is_channels_last(x):  # either makes the result so
-        x = x.contiguous(memory_format=torch.channels_last)
-    return ops.convolution(x, conv)
-
-
 def _has_one_input(call: fx.Node) -> bool:
     return len(call.args) == 2 and isinstance(call.args[1], fx.Node) and not call.kwargs
 
@@ -152,40 +140,21 @@ def _activation(node: fx.Node) -> dict[str, Any] | None:
 
 
 def _operation(chain: Chain, confirmed: set[str]) -> Callable[..., Tensor]:
-    graph, options = fx.Graph(), chain.options
-    norm, x, residual = (graph.placeholder(name) for name in ("norm", "x", "residual"))
-    copies: dict[Any, fx.Node] = {
-        chain.residual: residual,
-        chain.nodes[0]: graph.call_function(operator.call, (norm, x)),
-    }
+    graph, options, layer = fx.Graph(), chain.options, chain.nodes[0].meta["layer"]
+    copies: dict[Any, fx.Node] = {chain.nodes[0]: graph.placeholder("normalised")}
+    copies[chain.residual] = graph.placeholder("residual")
     for node in chain.nodes[1:]:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(copies[chain.nodes[-1]])
-    as_written = compiled(graph)
+    rest = compiled(graph)
 
-    def fused(norm: Any, x: Tensor, residual: Any = None, into: Slot | None = None) -> Tensor:
-        if repays_a_launch(x) and (residual is None or _are_alike(x, residual)):
-            return ops.norm_act(x, norm, residual, into=into, **options)
-        return as_written(norm, x, residual)
-
-    layer = chain.nodes[0].meta["layer"]
     if (key := f"{layer} {options} {graph}") not in confirmed:
-        shapes = [(2, layer.num_features, 3, 5)] * (1 if chain.residual is None else 2)
         if not computes_the_same(
             layer,
-            lambda norm, x, residual=None: as_written(norm, x, residual),
-            lambda norm, x, *rest: ops.norm_act(x, norm, *rest, **options),
-            shapes,
+            lambda norm, x, residual=None: rest(norm(x), residual),
+            lambda norm, x, residual=None: ops.norm_act(x, norm, residual, **options),
+            [(2, layer.num_features, 3, 5)] * (1 if chain.residual is None else 2),
         ):
             raise PassedOver(f"on a probe input, it differs from {chain.description}")
         confirmed.add(key)
-    return fused
-
-
-def _are_alike(x: Tensor, residual: Any) -> bool:
-    """Otherwise the sum's shape, dtype or format depends on how it was written."""
-    return (
-        type(residual) is Tensor
-        and (residual.shape, residual.dtype) == (x.shape, x.dtype)
-        and is_channels_last(residual) == is_channels_last(x)
-    )
+    return norm_step(options, rest)

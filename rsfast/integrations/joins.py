@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from rsfast.integrations.chains import convolve, sole_user
+from rsfast.integrations.chains import sole_user
+from rsfast.integrations.steps import convolve
 from rsfast.integrations.tracing import Trace, called_layer
 from rsfast.nn import PFEM
 from rsfast.ops.checks import is_altered
 from rsfast.ops.concatenation import Concatenation, fork
+
+CONCATENATIONS = (torch.cat, torch.concat)
 
 
 class _Part(NamedTuple):
@@ -26,7 +29,7 @@ def fuse_concatenations(trace: Trace) -> list[fx.Node]:
     """Returns the nodes that were replaced."""
     replaced = []
     for node in list(trace.graph.nodes):
-        if node.target in (torch.cat, torch.concat) and (parts := _parts(trace, node)):
+        if node.target in CONCATENATIONS and (parts := _parts(trace, node)):
             _rewrite(trace, node, parts)
             replaced.append(node)
     return replaced

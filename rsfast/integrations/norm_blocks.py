@@ -1,37 +1,39 @@
-"""The fused form of a block that has batch norms."""
+"""The fused forms of a block that has batch norms."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
 
 from rsfast.integrations import chains
-from rsfast.integrations.assumptions import Fusion
-from rsfast.integrations.joins import fuse_concatenations
+from rsfast.integrations.fusion import Fusion
+from rsfast.integrations.joins import CONCATENATIONS, fuse_concatenations
+from rsfast.integrations.steps import convolve
 from rsfast.integrations.tracing import Trace, compiled
-from rsfast.ops.overhead import repays_a_launch
+from rsfast.ops.concatenation import runs_eagerly
+from rsfast.ops.overhead import LEAST_FOR_CURVES, is_large
 
 
-def fuse_norms(trace: Trace, confirmed: set[str]) -> Fusion | None:
+def fuse_norms(trace: Trace, confirmed: set[str]) -> list[Fusion]:
     """None if the block's own code has nothing to add to what its layers gain by themselves."""
     found, convolutions = chains.find_chains(trace), chains.find_convolutions(trace)
-    own = [node for node in trace.graph.nodes if node.meta.get("own")]
-    gains = [chain.description for chain in found if not set(own).isdisjoint(chain.nodes)]
-    if found and not set(own).isdisjoint(convolutions):
+    own = {node for node in trace.graph.nodes if node.meta.get("own")}
+    gains = [chain.description for chain in found if not own.isdisjoint(chain.nodes)]
+    if found and not own.isdisjoint(convolutions):
         gains.insert(0, "convolution")
-    if not gains and not any(node.target in (torch.cat, torch.concat) for node in own):
-        return None
+    if not gains and not any(node.target in CONCATENATIONS for node in own):
+        return []
 
     chains.fuse_chains(trace, found, confirmed)
     for node in convolutions:
-        node.target = chains.convolve
+        node.target = convolve
         trace.bypass(node.meta["number"])
+    forms: list[Any] = [(compiled(trace.graph), None)]
     if joins := fuse_concatenations(trace):
-        gains += ["concatenation" for node in joins if node.meta["own"]]
-    if not gains:
-        return None
-    count = len(trace.inputs)
-
-    def takes(*inputs: Tensor) -> bool:
-        return len(inputs) == count and (not joins or repays_a_launch(inputs[0]))
-
+        forms.insert(0, (compiled(trace.graph), _repays_joining))
+        gains += ["concatenation" for node in joins if node in own]
     description = ", ".join(dict.fromkeys(gains))
-    return Fusion(description, trace.assumptions, takes, compiled(trace.graph))
+    return [Fusion(description, trace.assumptions, len(trace.inputs), *f) for f in forms if gains]
+
+
+def _repays_joining(x: Tensor) -> bool:
+    return is_large(x, LEAST_FOR_CURVES) and runs_eagerly(x)

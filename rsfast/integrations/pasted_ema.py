@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rsfast import ops
-from rsfast.integrations.assumptions import Fusion
+from rsfast.integrations.fusion import Fusion
 from rsfast.integrations.probe import computes_the_same
 from rsfast.integrations.report import PassedOver
 from rsfast.integrations.tracing import Trace
@@ -26,7 +26,7 @@ def resembles_ema(block: nn.Module) -> bool:
     return len(norms) == 1 and widths.count(norms[0].num_groups) >= 2
 
 
-def fuse_ema(trace: Trace) -> Fusion:
+def fuse_ema(trace: Trace) -> list[Fusion]:
     block, used = trace.layers[0], trace.layers[1:]
     if any(map(is_altered, used)):
         raise PassedOver("one of its layers has a hook, or a forward of its own")
@@ -64,10 +64,10 @@ def fuse_ema(trace: Trace) -> Fusion:
         ):
             raise PassedOver("on a probe input, it differs from the published EMA")
 
-    def takes(*inputs: Tensor) -> bool:
-        return len(inputs) == 1 and inputs[0].dim() == 4 and inputs[0].shape[1] == groups * width
+    def takes(x: Tensor) -> bool:
+        return x.dim() == 4 and x.shape[1] == groups * width
 
-    return Fusion("EMA", trace.assumptions, takes, run)
+    return [Fusion("EMA", trace.assumptions, 1, run, takes)]
 
 
 def _groups(trace: Trace) -> int:

@@ -121,7 +121,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
 
     def members(self, number: int) -> list["_StandIn"]:
         layer = self.layers[number]
-        if type(layer).__iter__ not in (nn.Sequential.__iter__, nn.ModuleList.__iter__):  # type: ignore[attr-defined]
+        if type(layer).__iter__ not in (nn.Sequential.__iter__, nn.ModuleList.__iter__):
             raise TypeError
         self.assumptions.members[number] = list(layer._modules)
         return [self.child(number, name) for name in layer._modules]

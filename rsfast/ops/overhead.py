@@ -1,4 +1,7 @@
-"""Whether a map is large enough for a kernel's gain to outweigh the Python that launches it."""
+"""Whether a map is large enough for a kernel's gain to outweigh the Python that launches it.
+
+This decides for other people's blocks, which must not get slower. The "fused" back end takes any.
+"""
 
 from functools import cache
 from typing import Any
@@ -7,23 +10,55 @@ import torch
 from torch import Tensor
 
 from rsfast.ops.backend import current_backend
+from rsfast.ops.layout import is_channels_last
 
-LEAST_CPU_ELEMENTS = 50_000
-# Not measured: eager PyTorch's passes over this much, at a GPU's bandwidth, should take as long as
-# the host needs for a fused norm's four Triton launches.
+# Elements for each CPU thread, from which the fused form measures faster inside whole models.
+LEAST_FOR_3X3, LEAST_FOR_1X1 = 30_000, 200_000
+LEAST_FOR_CURVES, LEAST_FOR_RAMPS = 150_000, 800_000  # PyTorch's ReLU is cheap
+LEAST_NCHW_AREA = 150  # the norm's CPU kernel sets up anew for each plane
+# Not measured: at a GPU's bandwidth, PyTorch's passes over this much should take as long as the
+# host needs for a fused norm's four Triton launches.
 LEAST_BYTES_A_MULTIPROCESSOR = 256 << 10
 
 
-def repays_a_launch(x: Any) -> bool:
-    """For an ordinary (B, C, H, W) tensor. The "fused" back end takes one of any size."""
+def is_large(x: Any, least: int) -> bool:
+    """False for all but an ordinary (B, C, H, W) tensor."""
     if type(x) is not Tensor or x.dim() != 4:
         return False
-    large = x.nbytes >= _least_bytes(x.device) if x.is_cuda else x.numel() >= LEAST_CPU_ELEMENTS
-    return large or current_backend() == "fused"
+    if x.is_cuda:
+        large = x.nbytes >= _least_bytes(x.device)
+    else:
+        large = (size := x.numel()) >= 2 * least and size >= least * torch.get_num_threads()
+    return current_backend() != "reference" if large else current_backend() == "fused"
+
+
+def repays_convolution(x: Any, conv: Any) -> bool:
+    """Whether ops.convolution is likely to find a kernel for it, and a faster one."""
+    if conv.groups > 1 or not is_large(x, LEAST_FOR_3X3) or not x.is_cpu:
+        return False
+    if current_backend() == "fused" or (conv.kernel_size, conv.stride) == ((3, 3), (1, 1)):
+        return True
+    if not torch.is_grad_enabled():  # the others gain in the backward pass
+        return False
+    narrows = conv.out_channels < min(conv.in_channels, 128)
+    return conv.kernel_size == (3, 3) or (not narrows and is_large(x, LEAST_FOR_1X1))
+
+
+def repays_fused_norm(x: Any, activation: str, alone: bool, training: bool) -> bool:
+    """`alone` is without a residual, and without a concatenation to write into."""
+    curved = activation in ("silu", "hardswish")
+    if not is_large(x, LEAST_FOR_CURVES if curved else LEAST_FOR_RAMPS):
+        return False
+    if current_backend() == "fused":
+        return True
+    planes = x.is_cpu and not is_channels_last(x)
+    if planes and x.shape[2] * x.shape[3] < LEAST_NCHW_AREA:
+        return False
+    # A bare norm saves no pass, but PyTorch is slow to gather the statistics of planes.
+    return activation != "identity" or not alone or (planes and training)
 
 
 @cache
 def _least_bytes(gpu: torch.device) -> int:
-    return (
-        LEAST_BYTES_A_MULTIPROCESSOR * torch.cuda.get_device_properties(gpu).multi_processor_count
-    )
+    multiprocessors = torch.cuda.get_device_properties(gpu).multi_processor_count
+    return LEAST_BYTES_A_MULTIPROCESSOR * multiprocessors
