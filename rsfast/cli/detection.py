@@ -15,16 +15,23 @@ if TYPE_CHECKING:
     from rsfast.evaluation import Metrics
 
 Data = Annotated[Path, Argument(help="A folder in NWPU VHR-10's layout.")]
-WeightsFile = Annotated[Path, Option(help="A run's best.safetensors or last.safetensors.")]
+WeightsFile = Annotated[
+    Path, Option(help="A run's best.safetensors, or an Ultralytics YOLOv8n .pt file.")
+]
 
 
 def train(
     data: Data,
     model: Annotated[
         str | None,
-        Option(help="The detector to train.", show_default="that of --weights, or rs-featfusenet"),
+        Option(
+            help="The detector to train.",
+            show_default="that of rsfast's --weights, or rs-featfusenet",
+        ),
     ] = None,
-    weights: Annotated[Path | None, Option(help="Start from this weights file.")] = None,
+    weights: Annotated[
+        Path | None, Option(help="Start from rsfast's weights, or an Ultralytics YOLOv8n .pt file.")
+    ] = None,
     epochs: Annotated[int, Option(help="Passes over the training images.")] = 100,
     imgsz: Annotated[int, Option(help="The long side that images are resized to.")] = 640,
     batch: Annotated[int, Option(help="Images for each update.")] = 16,

@@ -14,10 +14,16 @@ from rsfast.ops.detection_loss.predictions import BOX_WIDTH, Level, Predictions
 class Head(nn.Module):
     """A box branch and a class branch on each map."""
 
-    def __init__(self, widths: Sequence[int], strides: Sequence[int], num_classes: int) -> None:
+    def __init__(
+        self,
+        widths: Sequence[int],
+        strides: Sequence[int],
+        num_classes: int,
+        class_width: int | None = None,
+    ) -> None:
         super().__init__()
         self.strides = tuple(strides)
-        class_width = max(widths[0], min(num_classes, 100))
+        class_width = class_width or max(widths[0], min(num_classes, 100))
         self.boxes = nn.ModuleList(_branch(width, BOX_WIDTH, BOX_WIDTH, 2.0) for width in widths)
         # The class bias expects five objects on each level of a 640 px image.
         self.classes = nn.ModuleList(

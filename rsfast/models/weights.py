@@ -11,6 +11,8 @@ from torch import nn
 
 from rsfast.files import StrPath, write_atomically
 from rsfast.models.detector import DetectionModel, create_model
+from rsfast.models.pickles import is_torch_file
+from rsfast.models.ultralytics_checkpoints import read_checkpoint
 
 FORMAT_VERSION = 1
 
@@ -38,9 +40,11 @@ def save_weights(weights: Weights, path: StrPath) -> None:
 
 
 def load_weights(path: StrPath) -> Weights:
-    """Read a weights file onto the CPU. Nothing in the file is run."""
+    """Read a weights file or an Ultralytics checkpoint onto the CPU. Nothing in it is run."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no weights file {path}.")
+    if is_torch_file(path):
+        return Weights(*read_checkpoint(path))
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             description = json.loads((file.metadata() or {})["rsfast"])

@@ -14,7 +14,7 @@ from rsfast.ops.layout import is_channels_last
 
 # Elements for each CPU thread, from which the fused form measures faster inside whole models.
 LEAST_FOR_3X3, LEAST_FOR_1X1 = 30_000, 200_000
-LEAST_FOR_CURVES, LEAST_FOR_RAMPS = 150_000, 800_000  # PyTorch's ReLU is cheap
+LEAST_FOR_CURVES, LEAST_FOR_RAMPS = 100_000, 800_000  # PyTorch's ReLU is cheap
 LEAST_NCHW_AREA = 150  # the norm's CPU kernel sets up anew for each plane
 # Not measured: at a GPU's bandwidth, PyTorch's passes over this much should take as long as the
 # host needs for a fused norm's four Triton launches.
@@ -28,7 +28,7 @@ def is_large(x: Any, least: int) -> bool:
     if x.is_cuda:
         large = x.nbytes >= _least_bytes(x.device)
     else:
-        large = (size := x.numel()) >= 2 * least and size >= least * torch.get_num_threads()
+        large = (size := x.numel()) >= 2 * least and size >= least * _threads()
     return current_backend() != "reference" if large else current_backend() == "fused"
 
 
@@ -54,8 +54,14 @@ def repays_fused_norm(x: Any, activation: str, alone: bool, training: bool) -> b
     planes = x.is_cpu and not is_channels_last(x)
     if planes and x.shape[2] * x.shape[3] < LEAST_NCHW_AREA:
         return False
-    # A bare norm saves no pass, but PyTorch is slow to gather the statistics of planes.
-    return activation != "identity" or not alone or (planes and training)
+    if curved or not alone:
+        return True
+    # A ramp gains only in the backward pass, and a bare norm only in the statistics of planes.
+    return training and (activation != "identity" or planes)
+
+
+def _threads() -> int:
+    return min(torch.get_num_threads(), 8)  # beyond which memory limits PyTorch's passes
 
 
 @cache

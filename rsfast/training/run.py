@@ -20,12 +20,14 @@ from rsfast.files import StrPath, new_folder
 from rsfast.inference import Detector
 from rsfast.models import DetectionModel, create_model
 from rsfast.models.detector import LOSS_NAMES
+from rsfast.models.pickles import is_torch_file
 from rsfast.models.weights import Weights, copy_fitting_tensors, load_weights, save_weights
 from rsfast.ops.devices import DTYPES, describe, resolve_device, seeded, training_dtype
 from rsfast.ops.tuning import keeping_freed_memory
 from rsfast.training.trainer import Trainer
 
 BEST, LAST, HISTORY = "best.safetensors", "last.safetensors", "metrics.csv"
+DEFAULT_MODEL = "rs-featfusenet"
 SIZES = range(64, 8193, 32)
 
 
@@ -70,10 +72,11 @@ def train(
 ) -> TrainingResult:
     """Train a detector on a folder of labelled images.
 
-    `model` defaults to that of the starting `weights`, or else to "rs-featfusenet". `precision`
-    "auto" is the narrowest that the hardware has. `cache` is the GB of decoded images to keep on
-    the device. `graphs` replays each step on a GPU from a CUDA graph. `out` defaults to a new
-    folder under runs/. Training ends early after an epoch for which `until` is true.
+    `weights` to start from are rsfast's, or an Ultralytics checkpoint of YOLOv8n. `model` defaults
+    to that of rsfast's weights, or else to "rs-featfusenet". `precision` "auto" is the narrowest
+    that the hardware has. `cache` is the GB of decoded images to keep on the device. `graphs`
+    replays each step on a GPU from a CUDA graph. `out` defaults to a new folder under runs/.
+    Training ends early after an epoch for which `until` is true.
     """
     for name, value, least in (("epochs", epochs, 1), ("batch", batch, 1), ("seed", seed, 0)):
         if value < least:
@@ -139,9 +142,11 @@ def _initial_model(
     name: str | None, weights: StrPath | None, classes: int, seed: int, console: Console
 ) -> DetectionModel:
     source = None if weights is None else load_weights(weights).model
+    if weights is not None and is_torch_file(weights):
+        name = name or DEFAULT_MODEL
     with seeded(seed):
         if source is None:
-            return create_model(name or "rs-featfusenet", classes)
+            return create_model(name or DEFAULT_MODEL, classes)
         start = source.architecture
         model = create_model(
             **asdict(replace(start, name=name or start.name, num_classes=classes, in_channels=3))
