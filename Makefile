@@ -41,7 +41,7 @@ gpu-build:
 	RSFAST_CUDA=1 $(PYTHON) setup.py --quiet build_ext --inplace
 
 gpu-test: gpu-build
-	$(PYTHON) -m pytest -q -n auto tests/ops -k "cuda or test_gpu.py"
+	$(PYTHON) -m pytest -q -n auto tests/ops tests/integrations -k "cuda or test_gpu.py"
 
 SANITIZER = compute-sanitizer --error-exitcode 1 --kernel-name regex=_kernel
 KERNEL_TESTS = $(PYTHON) -m pytest -q tests/ops -k "cuda and (test_accuracy or test_map_sizes)"

@@ -1,13 +1,17 @@
-"""Trains yolov8n at each library's defaults, and writes the first epochs' seconds as JSON.
+"""Trains a model at each library's defaults, and writes the first epochs' seconds as JSON.
 
-    python -m benchmarks.epochs rsfast|ultralytics DATA DEVICE FOLDER
+    python -m benchmarks.epochs rsfast|ultralytics|compiled|accelerated MODEL DATA DEVICE FOLDER
 
-Each runs in a process of its own, since both change process-wide settings.
+The last three are Ultralytics' trainer: as it comes, with torch.compile, and with rsfast's kernels.
+Each runs in a process of its own, since both libraries change process-wide settings.
 """
 
 import json
+import subprocess
 import sys
+import tempfile
 import time
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -19,7 +23,7 @@ from rsfast.evaluation import Validation
 EPOCHS = 2
 
 
-def time_rsfast(data, device, folder):
+def time_rsfast(name, data, device, folder):
     validations, validate = [], Validation.__call__
 
     def timed(validation):
@@ -30,12 +34,12 @@ def time_rsfast(data, device, folder):
 
     Validation.__call__ = timed
     history = rsfast.train(
-        data, "yolov8n", device=device, out=folder, until=lambda e: e.epoch == EPOCHS
+        data, name, device=device, out=folder, until=lambda e: e.epoch == EPOCHS
     ).history
     return [(e.seconds - v, e.seconds) for e, v in zip(history, validations, strict=True)]
 
 
-def time_ultralytics(data, device, folder):
+def time_ultralytics(name, data, device, folder, *, accelerated=False, compiled=False):
     threads, marks = torch.get_num_threads(), []
 
     def mark(_):
@@ -46,18 +50,37 @@ def time_ultralytics(data, device, folder):
         if len(marks) == 3 * EPOCHS:
             raise StopIteration
 
-    model = peer.ultralytics().YOLO("yolov8n.yaml")
+    model = peer.ultralytics().YOLO(f"{name}.yaml")
+    if accelerated:
+        rsfast.accelerate(model)
     for event in ("on_train_epoch_start", "on_train_epoch_end", "on_fit_epoch_end"):
         model.add_callback(event, mark)
-    at_its_best = {"compile": True, "cache": "ram"} if device.type == "cuda" else {}
+    options = {"compile": compiled, "cache": device.type == "cuda" and "ram"}
     try:
         data = peer.write_dataset(data, folder / "data")
-        model.train(data=data, device=str(device), project=folder, **at_its_best)
+        model.train(data=data, device=str(device), project=folder, **options)
     except StopIteration:
         return [(marks[i + 1] - marks[i], marks[i + 2] - marks[i]) for i in range(0, 3 * EPOCHS, 3)]
 
 
+WAYS = {
+    "rsfast": time_rsfast,
+    "ultralytics": time_ultralytics,
+    "compiled": partial(time_ultralytics, compiled=True),
+    "accelerated": partial(time_ultralytics, accelerated=True),
+}
+
+
+@cache
+def epoch_seconds(way, name, data, device):
+    """For each epoch, without its validation and with it."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "benchmarks.epochs", way, name, data, str(device), folder]
+        subprocess.run(command, check=True)
+        return json.loads(Path(folder, "seconds.json").read_text())
+
+
 if __name__ == "__main__":
-    library, data, device, folder = sys.argv[1:]
-    seconds = globals()[f"time_{library}"](Path(data), torch.device(device), Path(folder))
+    way, name, data, device, folder = sys.argv[1:]
+    seconds = WAYS[way](name, Path(data), torch.device(device), Path(folder))
     Path(folder, "seconds.json").write_text(json.dumps(seconds))

@@ -12,9 +12,11 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
+import rsfast
 from rsfast.data import open_dataset
 from rsfast.data.images import image_size
 from rsfast.diagnostics import cases
+from rsfast.diagnostics.speed import Contender
 
 
 @cache
@@ -57,8 +59,8 @@ class ThenAttention(nn.Module):
         return y + self.esha(y)
 
 
-def yolov8n():
-    model = ultralytics().nn.tasks.DetectionModel("yolov8n.yaml", nc=cases.CLASSES, verbose=False)
+def their_model(name="yolov8n"):
+    model = ultralytics().nn.tasks.DetectionModel(f"{name}.yaml", nc=cases.CLASSES, verbose=False)
     model.args = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5)
     return model
 
@@ -70,11 +72,11 @@ def their_labels(targets, imgsz):
 
 
 class Detector(nn.Module):
-    """Their YOLOv8n and loss. RS-FeatFuseNet adds PFEM and ESHA, and is spared the focal weight."""
+    """Their model and loss. RS-FeatFuseNet adds PFEM and ESHA, and is spared the focal weight."""
 
     def __init__(self, name):
         super().__init__()
-        self.model = yolov8n()
+        self.model = their_model("yolov8n" if name == "rs-featfusenet" else name)
         if name == "rs-featfusenet":
             layers = self.model.model
             for block in (layers[index].m[0] for index in (15, 18, 21)):
@@ -90,6 +92,15 @@ class Detector(nn.Module):
         return self.model.loss(their_labels(targets, imgsz), predictions)[0].sum()
 
 
+class Accelerated(Contender):
+    """Someone else's model after rsfast.accelerate, on the default back end."""
+
+    def __init__(self, case, setting, layout):
+        super().__init__(case, setting, "fused", layout)
+        self.backend = "auto"
+        rsfast.accelerate(self.module)
+
+
 def step_case(case):
     return replace(case, module=partial(Detector, case.name))
 
@@ -103,7 +114,7 @@ class Loss(nn.Module):
 
     def forward(self, boxes, scores):
         if self.criterion is None:
-            self.criterion = yolov8n().to(boxes.device).init_criterion()
+            self.criterion = their_model().to(boxes.device).init_criterion()
         maps = [boxes.new_empty(len(boxes), 0, n.height, n.width) for n in self.levels]
         labels = their_labels(self.targets, self.levels[0].stride * self.levels[0].width)
         return self.criterion({"boxes": boxes, "scores": scores, "feats": maps}, labels)[0]

@@ -45,6 +45,30 @@ class Result(NamedTuple):
         }
 
 
+class Acceleration(NamedTuple):
+    """A model's milliseconds after and before rsfast.accelerate, by memory format."""
+
+    case: str
+    work: str
+    after: dict[str, float]
+    before: dict[str, float]
+    target: float
+
+    @property
+    def gain(self):
+        return min(self.before[layout] / self.after[layout] for layout in self.after)
+
+    def cells(self):
+        layouts = list(reversed(self.after))
+        return {
+            "Case": self.case,
+            "Work": self.work,
+            "Accelerated ms": " / ".join(f"{self.after[n]:.4g}" for n in layouts),
+            "Eager ms": " / ".join(f"{self.before[n]:.4g}" for n in layouts),
+            "Speed-up": " / ".join(f"{self.before[n] / self.after[n]:.2f}x" for n in layouts),
+        }
+
+
 def cells(row):
     found, layouts = row.found, list(reversed(row.found.fused_ms))
     return {
@@ -73,7 +97,9 @@ def tables(results, rows, machine):
         "and [Benchmarks](../benchmarks.md) gives the method. A pair of times or speed-ups is for",
         "channels-last / NCHW input. Kept is the memory saved for backward, fused / eager.",
     ]
-    bodies = {"Training, against Ultralytics": [r.cells() for r in results]} if results else {}
+    titles, bodies = {Result: "Training, against Ultralytics", Acceleration: "accelerate"}, {}
+    for result in sorted(results, key=lambda result: list(titles).index(type(result))):
+        bodies.setdefault(titles[type(result)], []).append(result.cells())
     for table in sorted({row.table for row in rows}, reverse=True):
         bodies[table] = [cells(row) for row in rows if row.table == table]
     for table, body in bodies.items():

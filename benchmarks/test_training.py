@@ -1,13 +1,11 @@
 """Training beside Ultralytics, at 640 px."""
 
 import itertools
-import json
 import os
 import statistics
-import subprocess
-import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,6 +13,7 @@ import torch
 
 import rsfast
 from benchmarks import peer
+from benchmarks.epochs import epoch_seconds
 from benchmarks.report import Result
 from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
@@ -41,13 +40,10 @@ def nwpu():
     return Path(os.environ["RSFAST_DATA"], "nwpu-vhr10")
 
 
-def test_epoch(record, device, nwpu, tmp_path):
-    seconds = []
-    for library in ("rsfast", "ultralytics"):
-        command = [sys.executable, "-m", "benchmarks.epochs", library, nwpu, str(device)]
-        subprocess.run([*command, tmp_path / library], check=True)
-        seconds.append(json.loads((tmp_path / library / "seconds.json").read_text()))
-    (first, second), on_gpu = zip(*seconds, strict=True), device.type == "cuda"
+def test_epoch(record, device, nwpu):
+    on_gpu = device.type == "cuda"
+    ways = ("rsfast", "compiled" if on_gpu else "ultralytics")
+    first, second = zip(*(epoch_seconds(way, "yolov8n", nwpu, device) for way in ways), strict=True)
     target = 1.6 if not on_gpu and training_dtype(device) is torch.float32 else 3
     way = "AMP, compiled, cached" if on_gpu else "defaults"
     record(
@@ -56,6 +52,30 @@ def test_epoch(record, device, nwpu, tmp_path):
         Result("Second epoch", "s", *(s[0] for s in second), way, target),
         Result("Second epoch and validation", "s", *(s[1] for s in second), way),
     )
+
+
+@pytest.mark.parametrize("name", ["yolov8n", "yolo11n"])
+def test_epoch_in_ultralytics_trainer(record, device, nwpu, name):
+    """The second epoch: on a GPU, the first compiles kernels."""
+    second = [epoch_seconds(way, name, nwpu, device)[1] for way in ("accelerated", "ultralytics")]
+    work, target = f"In its trainer: a {name} epoch", 1.3 if device.type == "cuda" else 1.5
+    record(
+        Result(work, "s", *(s[0] for s in second), "defaults", target),
+        Result(f"{work} and validation", "s", *(s[1] for s in second), "defaults"),
+    )
+
+
+@pytest.mark.parametrize("name", ["yolov8n", "yolo11n"])
+def test_memory_in_ultralytics_trainer(record, device, name):
+    """With the precision and memory format that the trainer uses on each side."""
+    on_gpu, case = device.type == "cuda", model_case("yolov8n", 16, 640, with_targets=True)
+    case = replace(case, module=partial(peer.Detector, name))
+    setting = Setting(device, torch.float16 if on_gpu else torch.float32)
+    ours = peer.Accelerated(case, setting, "channels-last")
+    theirs = Contender(case, setting, "eager", "channels-last" if on_gpu else "NCHW")
+    kept = (contender.saved_bytes() / 1e6 for contender in (ours, theirs))
+    work = f"In its trainer: kept for a {name} step"
+    record(Result(work, "MB", *kept, "eager", None if on_gpu else 1 / 0.75))
 
 
 class Replayed(Contender):

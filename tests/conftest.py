@@ -1,10 +1,12 @@
 import os
+from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.ops.helpers")
+pytest.register_assert_rewrite("tests.ops.helpers", "tests.integrations.helpers")
 
 # Triton reads this as it is imported. Without a GPU, its interpreter runs the real kernels.
 if not torch.cuda.is_available():
@@ -33,6 +35,30 @@ def nwpu():
     if not os.environ.get("RSFAST_DATA"):
         pytest.skip("set RSFAST_DATA to a folder that holds nwpu-vhr10")
     return Path(os.environ["RSFAST_DATA"], "nwpu-vhr10")
+
+
+@pytest.fixture(scope="session")
+def _offline_ultralytics():
+    try:
+        return import_module("benchmarks.peer").ultralytics()
+    except ImportError:
+        pytest.skip("needs Ultralytics")
+
+
+@pytest.fixture
+def ultralytics(_offline_ultralytics, monkeypatch):
+    """The process-wide settings that it changes are put back."""
+    threads, filling = torch.get_num_threads(), torch.utils.deterministic
+    monkeypatch.setattr(filling, "fill_uninitialized_memory", filling.fill_uninitialized_memory)
+    with mock.patch.dict(os.environ):
+        yield _offline_ultralytics
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def yolo_data(scenes, tmp_path_factory):
+    """The scenes in Ultralytics' layout."""
+    return import_module("benchmarks.peer").write_dataset(scenes, tmp_path_factory.mktemp("yolo"))
 
 
 @pytest.fixture(scope="session")

@@ -14,16 +14,17 @@ from rsfast.integrations.report import PassedOver
 from rsfast.integrations.tracing import Trace
 from rsfast.ops.checks import is_altered, is_plain, is_plain_conv
 
-_HELPERS = (nn.Softmax, nn.Sigmoid, nn.AdaptiveAvgPool2d)
+# With their settings.
+_HELPERS = {nn.Softmax: ["dim"], nn.Sigmoid: [], nn.AdaptiveAvgPool2d: ["output_size"]}
 # Height, width and scale. Large values show a clamp, and small ones an added epsilon.
 _PROBES = [(5, 7, 1.0), (9, 4, 100.0), (6, 6, 0.01)]
 
 
 def resembles_ema(block: nn.Module) -> bool:
-    """A group norm and convolutions, all as wide as it has groups."""
+    """A group norm and convolutions, all of one width."""
     norms = [layer for layer in block.children() if isinstance(layer, nn.GroupNorm)]
     widths = [layer.in_channels for layer in block.children() if isinstance(layer, nn.Conv2d)]
-    return len(norms) == 1 and widths.count(norms[0].num_groups) >= 2
+    return len(norms) == 1 and widths.count(norms[0].num_channels) >= 2
 
 
 def fuse_ema(trace: Trace) -> list[Fusion]:
@@ -44,7 +45,10 @@ def fuse_ema(trace: Trace) -> list[Fusion]:
         raise PassedOver("its layers are not those of the published EMA")
     numbers = [trace.layers.index(layers[0]) for layers in roles]
     width = roles[0][0].num_channels
-    trace.bypass_all(0)
+    for number, layer in enumerate(used, start=1):
+        trace.bypass(number)
+        for setting in _HELPERS.get(type(layer), []):
+            trace.assumptions.settings[number, setting] = getattr(layer, setting)
 
     def run(layers: Sequence[Any], x: Tensor) -> Tensor:
         # The published code gives NCHW whatever it gets, and its callers may count on that.

@@ -90,13 +90,12 @@ class Trace(fx.proxy.GraphAppendingTracer):
         self.assumptions.bypassed[number] = self.layers[number].__class__
 
     def bypass_all(self, number: int) -> None:
-        """The same for the layers inside it too."""
+        """The same, and for its own layers too."""
         for name, layer in self.layers[number]._modules.items():
             if layer is not None:
                 self.child(number, name)
                 self.bypass(self.assumptions.places.index((number, name)) + 1)
-        if number:
-            self.bypass(number)
+        self.bypass(number)
 
     def child(self, parent: int, name: str) -> "_StandIn":
         if (parent, name) not in self.stand_ins:

@@ -12,17 +12,8 @@ from tests.models.helpers import random_targets
 CLASSES, BATCH, HEIGHT, WIDTH = 5, 3, 192, 224
 
 
-@pytest.fixture(scope="module")
-def ultralytics(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("YOLO_OFFLINE", "1")
-        patch.setenv("YOLO_AUTOINSTALL", "0")
-        patch.setenv("YOLO_CONFIG_DIR", str(tmp_path_factory.mktemp("ultralytics")))
-        yield pytest.importorskip("ultralytics.nn.tasks", exc_type=ImportError)
-
-
 def their_model(ultralytics, classes=CLASSES):
-    model = ultralytics.DetectionModel("yolov8n.yaml", nc=classes, verbose=False)
+    model = ultralytics.nn.tasks.DetectionModel("yolov8n.yaml", nc=classes, verbose=False)
     model.args = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5)
     return model
 

@@ -14,18 +14,19 @@ from rsfast import ops
 from rsfast.integrations.overrides import override
 from rsfast.integrations.probe import agree, probing
 from rsfast.integrations.report import PassedOver
+from rsfast.ops.checks import is_altered
 from rsfast.ops.detection_loss import LEVEL_COUNTS
 from rsfast.ops.detection_loss.predictions import BINS
 from rsfast.ops.detection_loss.reference import GAINS
 from rsfast.ops.focal_ciou import check_options
 
+_ASSIGNER_SETTINGS = ("alpha", "beta", "eps", "stride_val", "topk", "topk2")
 # What the tested releases keep in the loss and its two parts. Anything more may be a schedule or a
 # running value, which one probe would not show.
 _KNOWN_STATE = {
     *("assigner", "bbox_loss", "bce", "class_weights", "device", "hyp", "loss_names", "nc", "no"),
     *("proj", "reg_max", "stride", "use_dfl"),
-    *("alpha", "beta", "bs", "eps", "n_max_boxes", "num_classes", "stride_val", "topk", "topk2"),
-    "training",
+    *("bs", "n_max_boxes", "num_classes", "training", *_ASSIGNER_SETTINGS),
 }
 
 
@@ -62,7 +63,7 @@ class BoxLoss:
 
 def fuse_loss(criterion: Any, box_loss: BoxLoss) -> None:
     """In place. It stays an instance of Ultralytics' class, and is pickled as one."""
-    strides, confirmed = _confirm(criterion), _settings(criterion)
+    strides, confirmed = _confirm(criterion)
 
     def call(self: Any, predictions: Any, batch: dict[str, Any]) -> Any:
         if _settings(self) == confirmed:
@@ -73,18 +74,16 @@ def fuse_loss(criterion: Any, box_loss: BoxLoss) -> None:
     override(criterion, __call__=call)
 
 
-def _parts(criterion: Any) -> list[Any]:
-    return [criterion, *(getattr(criterion, name) for name in ("assigner", "bbox_loss"))]
-
-
 def _settings(criterion: Any) -> list[Any]:
     """What a callback might change. The gains are read at each call."""
-    assigner = vars(criterion.assigner)
+    assigner, bce = criterion.assigner, criterion.bce
+    layers = [assigner, bce, *criterion.bbox_loss.modules()]
+    weights = [getattr(criterion, "class_weights", None), bce.weight, bce.pos_weight]
     return [
-        *(part.__class__ for part in (*_parts(criterion), criterion.bce)),
-        *(assigner.get(name) for name in ("topk", "topk2", "alpha", "beta", "eps", "stride_val")),
-        getattr(criterion, "class_weights", None) is None,
-        len(vars(criterion)),
+        *((type(layer), is_altered(layer)) for layer in layers),
+        *(vars(assigner).get(name) for name in _ASSIGNER_SETTINGS),
+        *(weight is None for weight in weights),
+        *vars(criterion),
     ]
 
 
@@ -121,8 +120,8 @@ def _constant(values: tuple[float, ...], device: torch.device) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=device)
 
 
-def _confirm(criterion: Any) -> list[int]:
-    """Returns the levels' strides."""
+def _confirm(criterion: Any) -> tuple[list[int], list[Any]]:
+    """Returns the levels' strides, and the settings that the probe passed with."""
     if criterion.__class__ is not v8DetectionLoss:
         raise PassedOver(f"there is no kernel for {type(criterion).__name__}")
     if getattr(criterion, "class_weights", None) is not None:
@@ -131,9 +130,11 @@ def _confirm(criterion: Any) -> list[int]:
         strides = [int(stride) for stride in criterion.stride]
         if criterion.reg_max != BINS or len(strides) not in LEVEL_COUNTS:
             raise PassedOver(f"the kernel takes {BINS} bins, and two to six levels")
-        state = {name for part in _parts(criterion) for name in vars(part) if name[0] != "_"}
+        parts = (criterion, criterion.assigner, criterion.bbox_loss)
+        state = {name for part in parts for name in vars(part) if name[0] != "_"}
         if unknown := (state - _KNOWN_STATE) | ({"update"} & set(dir(criterion))):
             raise PassedOver(f"this release's loss also has {', '.join(sorted(unknown))}")
+        settings = _settings(criterion)
         same = all(_agrees(criterion, strides, boxes) for boxes in (60, 1, 0))
     except PassedOver:
         raise
@@ -143,7 +144,7 @@ def _confirm(criterion: Any) -> list[int]:
         ) from None
     if not same:
         raise PassedOver("this release's loss gives other numbers on a probe batch")
-    return strides
+    return strides, settings
 
 
 def _agrees(criterion: Any, strides: list[int], boxes: int) -> bool:

@@ -36,7 +36,10 @@ def accelerate_training(model: nn.Module, report: Report) -> None:
 
 def _train(self: Any, trainer: Any = None, **options: Any) -> Any:
     chosen = {key: options.pop(key) for key in BoxLoss.KEYS if key in options}
-    BoxLoss.of(getattr(self.model, "yaml", {}) | chosen)  # a mistake shows before the run starts
+    settings = getattr(self.model, "yaml", {}) | chosen
+    BoxLoss.of(settings)  # a mistake shows before the run starts
+    if chosen and "box_loss" not in chosen and settings.get("box_loss") != "focal-ciou":
+        raise ValueError('gamma and focus need box_loss="focal-ciou".')
     trainer = accelerating(trainer or self.task_map[self.task]["trainer"], chosen)
     return self.__class__.train(self, trainer=trainer, **options)
 
