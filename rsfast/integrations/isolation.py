@@ -9,6 +9,7 @@ import dis
 import math
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import pairwise
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -19,7 +20,8 @@ from rsfast.integrations.report import PassedOver
 
 Record = Callable[..., fx.Proxy]  # (function, *arguments, **options)
 
-_CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.memory_format)
+_INTROSPECTION = ("__class__", "__dict__", "grad", "grad_fn")
 _UNTRACEABLE = {
     "STORE_ATTR": "sets an attribute",
     "DELETE_ATTR": "deletes an attribute",
@@ -95,9 +97,14 @@ _BUILTINS: dict[str, Any] = {
 @cache
 def _names_in(code: CodeType) -> set[str]:
     names = set()
-    for instruction in _instructions(code):
+    for previous, instruction in pairwise(_instructions(code)):
         if instruction.opname in _UNTRACEABLE:
             raise PassedOver(f"its forward {_UNTRACEABLE[instruction.opname]}")
+        # A stand-in would give these the wrong answer, and not know that it had been asked.
+        if instruction.opname == "IS_OP" and previous.opname != "LOAD_CONST":
+            raise PassedOver("its forward compares with `is`")
+        if instruction.opname == "LOAD_ATTR" and instruction.argval in _INTROSPECTION:
+            raise PassedOver(f"its forward reads `{instruction.argval}`")
         if instruction.opname == "LOAD_GLOBAL":
             names.add(instruction.argval)
     return names

@@ -62,11 +62,9 @@ def _halves(first: Any, second: Any = None) -> _Part | None:
         return None
     source, *arguments = chunk.args
     private = (len(source.users), len(chunk.users), len(first.users)) == (1, 2, 1)
-    return (
-        _Part(source, second, 2)
-        if private and arguments == [2, 1] and "norm" in source.meta
-        else None
-    )
+    if private and arguments == [2, 1] and "norm" in source.meta:
+        return _Part(source, second, 2)
+    return None
 
 
 def _width(trace: Trace, part: _Part) -> int:

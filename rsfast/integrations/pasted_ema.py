@@ -12,7 +12,7 @@ from rsfast.integrations.fusion import Fusion
 from rsfast.integrations.probe import computes_the_same
 from rsfast.integrations.report import PassedOver
 from rsfast.integrations.tracing import Trace
-from rsfast.ops.checks import is_altered, is_plain, is_plain_conv
+from rsfast.ops.checks import is_altered, is_plain_conv
 
 # With their settings.
 _HELPERS = {nn.Softmax: ["dim"], nn.Sigmoid: [], nn.AdaptiveAvgPool2d: ["output_size"]}
@@ -32,19 +32,12 @@ def fuse_ema(trace: Trace) -> list[Fusion]:
     if any(map(is_altered, used)):
         raise PassedOver("one of its layers has a hook, or a forward of its own")
     main: list[Any] = [layer for layer in used if type(layer) not in _HELPERS]
-    roles = [
-        [
-            m
-            for m in main
-            if is_plain(m, nn.GroupNorm) and m.num_groups == m.num_channels and m.affine
-        ],
-        [m for m in main if is_plain_conv(m, 1)],
-        [m for m in main if is_plain_conv(m, 3)],
-    ]
+    norms = [m for m in main if type(m) is nn.GroupNorm and m.num_groups == m.num_channels]
+    roles = [norms, *([m for m in main if is_plain_conv(m, size)] for size in (1, 3))]
     if len(main) != 3 or any(len(layers) != 1 for layers in roles) or len(trace.inputs) != 1:
         raise PassedOver("its layers are not those of the published EMA")
     numbers = [trace.layers.index(layers[0]) for layers in roles]
-    width = roles[0][0].num_channels
+    width = norms[0].num_channels
     for number, layer in enumerate(used, start=1):
         trace.bypass(number)
         for setting in _HELPERS.get(type(layer), []):

@@ -1,5 +1,6 @@
 """Runs a block and its fused form on the same random input, and compares all that they compute."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -85,7 +86,8 @@ def _random_copy(layer: Any, training: bool, dtype: torch.dtype) -> Any:
             return None
         if not t.is_floating_point():
             return torch.ones(t.shape, dtype=t.dtype)
-        return torch.empty(t.shape, dtype=dtype).uniform_(least, 2)
+        inputs = max(1, math.prod(t.shape[1:]))  # a wide layer would otherwise saturate the next
+        return torch.empty(t.shape, dtype=dtype).uniform_(least, 2) / inputs**0.5
 
     copy = object.__new__(layer.__class__)
     vars(copy).update(vars(layer))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rsfast import ops
 from rsfast.ops.concatenation import Slot
@@ -21,7 +21,7 @@ def convolve(conv: Any, x: Tensor) -> Tensor:
     if conv.padding_mode != "zeros":
         return conv.forward(x)
     weight, groups = conv.weight, conv.groups
-    if not repays_convolution(x, conv):
+    if not repays_convolution(x, conv) or type(weight) not in (nn.Parameter, Tensor):
         return torch.conv2d(x, weight, conv.bias, conv.stride, conv.padding, conv.dilation, groups)
     if weight.stride(1) == 1 != weight.stride(3) and not is_channels_last(x):
         x = x.contiguous(memory_format=torch.channels_last)  # as such weights make the result

@@ -58,7 +58,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
         except PassedOver:
             raise
         except NameError as error:
-            raise PassedOver(f"its forward uses `{error.name}`, which is not torch's") from None
+            raise PassedOver(f"its forward uses `{error.name}`, which cannot be traced") from None
         except fx.proxy.TraceError:
             raise PassedOver("its forward branches or loops on its input") from None
         except Exception as error:  # anyone's code, on stand-ins
@@ -192,6 +192,8 @@ class _StandIn:
 
 class _Symbol(fx.Proxy):
     """fx would record `a += b` as `a + b`, which leaves a's aliases unchanged."""
+
+    __hash__ = None  # type: ignore[assignment]  # or `x.dtype in {...}` would just be false
 
     def __getattr__(self, name: str) -> Any:
         return _Attribute(self, name)

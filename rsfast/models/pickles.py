@@ -30,8 +30,9 @@ def read_inertly(path: StrPath) -> Any:
         ((lambda _: Inert) if name == "dill._dill._load_type" else _inert_class(name), name)
         for name in torch.serialization.get_unsafe_globals_in_checkpoint(path)
     ]
-    with torch.serialization.safe_globals([*stand_ins, Inert]):
-        return torch.load(path, map_location="cpu", weights_only=True)
+    # Given a path, torch would go by its suffix.
+    with torch.serialization.safe_globals([*stand_ins, Inert]), open(path, "rb") as file:
+        return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _inert_class(name: str) -> type:

@@ -4,7 +4,6 @@ Its layers are compared with the model's, in kind, wiring and settings as well a
 tensors under another activation or shortcut would compute something else.
 """
 
-import pickle
 from typing import Any
 
 import torch
@@ -47,7 +46,7 @@ def read_checkpoint(path: StrPath) -> tuple[DetectionModel, tuple[str, ...], int
     """The model, its classes' names and its image size. Nothing in the file is run."""
     try:
         checkpoint = read_inertly(path)
-    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, OSError, LookupError):
+    except Exception:  # a damaged pickle can raise any
         raise ValueError(
             f"{path} is damaged, or holds more than a model and its settings."
         ) from None
@@ -64,7 +63,9 @@ def read_checkpoint(path: StrPath) -> tuple[DetectionModel, tuple[str, ...], int
             "rsfast.integrations.ultralytics."
         ) from None
     except (AttributeError, LookupError, TypeError, ValueError):
-        raise ValueError(f"{path} is not a checkpoint that Ultralytics 8 saved.") from None
+        raise ValueError(
+            f"{path} is damaged, or not a checkpoint that Ultralytics 8 saved."
+        ) from None
 
 
 def _children(container: Any) -> list[Any]:

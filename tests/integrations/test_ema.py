@@ -11,7 +11,7 @@ from tests.ops.helpers import every_layout, random_map
 
 
 @every_layout
-@pytest.mark.parametrize(("channels", "factor"), [(12, 4), (64, 32), (5, 1), (4, 4)])
+@pytest.mark.parametrize(("channels", "factor"), [(12, 4), (64, 32), (5, 1), (4, 4), (256, 2)])
 def test_the_published_one(any_device, launches, layout, channels, factor):
     model = nn.Sequential(PastedEMA(channels, factor)).to(any_device)
     x = random_map((2, channels, 5, 7), any_device, layout=layout)
