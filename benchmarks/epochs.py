@@ -1,4 +1,4 @@
-"""Trains a model at each library's defaults, and writes the first epochs' seconds as JSON.
+"""Trains a model at each library's defaults, and writes its first epochs as JSON.
 
     python -m benchmarks.epochs rsfast|ultralytics|compiled|accelerated MODEL DATA DEVICE FOLDER
 
@@ -13,6 +13,7 @@ import tempfile
 import time
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -21,6 +22,12 @@ from benchmarks import peer
 from rsfast.evaluation import Validation
 
 EPOCHS = 2
+
+
+class Epoch(NamedTuple):
+    seconds: float
+    with_validation: float
+    loss: float
 
 
 def time_rsfast(name, data, device, folder):
@@ -36,11 +43,12 @@ def time_rsfast(name, data, device, folder):
     history = rsfast.train(
         data, name, device=device, out=folder, until=lambda e: e.epoch == EPOCHS
     ).history
-    return [(e.seconds - v, e.seconds) for e, v in zip(history, validations, strict=True)]
+    pairs = zip(history, validations, strict=True)
+    return [Epoch(e.seconds - v, e.seconds, e.box + e.cls + e.dfl) for e, v in pairs]
 
 
 def time_ultralytics(name, data, device, folder, *, accelerated=False, compiled=False):
-    threads, marks = torch.get_num_threads(), []
+    threads, marks, losses = torch.get_num_threads(), [], []
 
     def mark(_):
         torch.set_num_threads(threads)  # it would leave one core idle
@@ -55,12 +63,14 @@ def time_ultralytics(name, data, device, folder, *, accelerated=False, compiled=
         rsfast.accelerate(model)
     for event in ("on_train_epoch_start", "on_train_epoch_end", "on_fit_epoch_end"):
         model.add_callback(event, mark)
+    model.add_callback("on_train_epoch_end", lambda t: losses.append(float(sum(t.tloss.values()))))
     options = {"compile": compiled, "cache": device.type == "cuda" and "ram"}
     try:
         data = peer.write_dataset(data, folder / "data")
         model.train(data=data, device=str(device), project=folder, **options)
     except StopIteration:
-        return [(marks[i + 1] - marks[i], marks[i + 2] - marks[i]) for i in range(0, 3 * EPOCHS, 3)]
+        rows = zip(marks[::3], marks[1::3], marks[2::3], losses, strict=True)
+        return [Epoch(end - start, validated - start, loss) for start, end, validated, loss in rows]
 
 
 WAYS = {
@@ -72,15 +82,14 @@ WAYS = {
 
 
 @cache
-def epoch_seconds(way, name, data, device):
-    """For each epoch, without its validation and with it."""
+def epochs_of(way, name, data, device):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "benchmarks.epochs", way, name, data, str(device), folder]
         subprocess.run(command, check=True)
-        return json.loads(Path(folder, "seconds.json").read_text())
+        return [Epoch(*row) for row in json.loads(Path(folder, "epochs.json").read_text())]
 
 
 if __name__ == "__main__":
     way, name, data, device, folder = sys.argv[1:]
-    seconds = WAYS[way](name, Path(data), torch.device(device), Path(folder))
-    Path(folder, "seconds.json").write_text(json.dumps(seconds))
+    epochs = WAYS[way](name, Path(data), torch.device(device), Path(folder))
+    Path(folder, "epochs.json").write_text(json.dumps(epochs))

@@ -33,7 +33,8 @@ class Result(NamedTuple):
 
     def cells(self):
         def amount(value):
-            return f"{value:,.{0 if value >= 100 else 1}f} {self.unit}".strip()
+            decimals = 0 if value >= 100 else 1 if self.unit else 3
+            return f"{value:,.{decimals}f} {self.unit}".strip()
 
         return {
             "Work": self.work,

@@ -13,7 +13,7 @@ import torch
 
 import rsfast
 from benchmarks import peer
-from benchmarks.epochs import epoch_seconds
+from benchmarks.epochs import epochs_of
 from benchmarks.report import Result
 from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
@@ -43,26 +43,28 @@ def nwpu():
 def test_epoch(record, device, nwpu):
     on_gpu = device.type == "cuda"
     ways = ("rsfast", "compiled" if on_gpu else "ultralytics")
-    first, second = zip(*(epoch_seconds(way, "yolov8n", nwpu, device) for way in ways), strict=True)
+    first, second = zip(*(epochs_of(way, "yolov8n", nwpu, device) for way in ways), strict=True)
     target = 1.6 if not on_gpu and training_dtype(device) is torch.float32 else 3
     way = "AMP, compiled, cached" if on_gpu else "defaults"
     record(
         # On a GPU, both spend the first epoch compiling.
-        Result("First epoch", "s", *(s[0] for s in first), way, None if on_gpu else target),
-        Result("Second epoch", "s", *(s[0] for s in second), way, target),
-        Result("Second epoch and validation", "s", *(s[1] for s in second), way),
+        Result("First epoch", "s", *(e.seconds for e in first), way, None if on_gpu else target),
+        Result("Second epoch", "s", *(e.seconds for e in second), way, target),
+        Result("Second epoch and validation", "s", *(e.with_validation for e in second), way),
     )
 
 
 @pytest.mark.parametrize("name", ["yolov8n", "yolo11n"])
 def test_epoch_in_ultralytics_trainer(record, device, nwpu, name):
     """The second epoch: on a GPU, the first compiles kernels."""
-    second = [epoch_seconds(way, name, nwpu, device)[1] for way in ("accelerated", "ultralytics")]
+    second = [epochs_of(way, name, nwpu, device)[1] for way in ("accelerated", "ultralytics")]
     work, target = f"In its trainer: a {name} epoch", 1.3 if device.type == "cuda" else 1.5
     record(
-        Result(work, "s", *(s[0] for s in second), "defaults", target),
-        Result(f"{work} and validation", "s", *(s[1] for s in second), "defaults"),
+        Result(work, "s", *(e.seconds for e in second), "defaults", target),
+        Result(f"{work} and validation", "s", *(e.with_validation for e in second), "defaults"),
+        Result(f"{work}'s mean loss", "", *(e.loss for e in second), "defaults"),
     )
+    assert second[0].loss == pytest.approx(second[1].loss, rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["yolov8n", "yolo11n"])
