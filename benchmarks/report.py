@@ -57,7 +57,8 @@ class Acceleration(NamedTuple):
 
     @property
     def gain(self):
-        return min(self.before[layout] / self.after[layout] for layout in self.after)
+        """As it is printed. The timings are no finer."""
+        return round(min(self.before[n] / self.after[n] for n in self.after), 2)
 
     def cells(self):
         layouts = list(reversed(self.after))

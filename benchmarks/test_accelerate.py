@@ -11,8 +11,6 @@ from benchmarks.report import Acceleration
 from rsfast.diagnostics.cases import FORMATS, Case
 from rsfast.diagnostics.speed import Contender, Setting, race
 
-NOISE = 0.05  # between two copies of one model, on a shared machine
-
 
 class Logits(nn.Module):
     """One of Ultralytics' detectors, without its loss."""
@@ -46,4 +44,4 @@ def test_accelerate(record, device, name, batch, side, training):
             Contender(case, setting, "eager", layout),
         )
         after[layout], before[layout] = race({"after": ours, "before": theirs}, 3).values()
-    record(Acceleration(case.title, "step" if training else "inference", after, before, 1 - NOISE))
+    record(Acceleration(case.title, "step" if training else "inference", after, before, 1.0))

@@ -1,4 +1,7 @@
-"""Rewrites a trace: each batch norm, with the activation and the sum after it, becomes one op."""
+"""Rewrites a trace: each batch norm, with the activation and the sum after it, becomes one op.
+
+Convolutions go to their own.
+"""
 
 import inspect
 import operator
@@ -13,7 +16,7 @@ from rsfast import ops
 from rsfast.integrations.norms import NORMS, obstacle
 from rsfast.integrations.probe import computes_the_same
 from rsfast.integrations.report import PassedOver
-from rsfast.integrations.steps import norm_step
+from rsfast.integrations.steps import convolve, norm_step
 from rsfast.integrations.tracing import Trace, called_layer, compiled
 from rsfast.ops.checks import is_plain
 
@@ -81,6 +84,17 @@ def find_convolutions(trace: Trace) -> list[fx.Node]:
         for node in trace.graph.nodes
         if is_plain(called_layer(node), nn.Conv2d) and _has_one_input(node)
     ]
+
+
+def fuse_convolutions(trace: Trace, calls: list[fx.Node], confirmed: set[str]) -> None:
+    if calls and "Conv2d" not in confirmed:  # one stands for all: only its class could be patched
+        conv = nn.Conv2d(4, 4, 3, padding=1, device="meta")
+        if not computes_the_same(conv, operator.call, convolve, [(2, 4, 5, 7)]):
+            raise PassedOver("on a probe input, Conv2d differs from a convolution")
+        confirmed.add("Conv2d")
+    for call in calls:
+        call.target = convolve
+        trace.bypass(call.meta["number"])
 
 
 def _has_one_input(call: fx.Node) -> bool:

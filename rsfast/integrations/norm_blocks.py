@@ -7,14 +7,13 @@ from torch import Tensor
 from rsfast.integrations import chains
 from rsfast.integrations.fusion import Fusion
 from rsfast.integrations.joins import CONCATENATIONS, fuse_concatenations
-from rsfast.integrations.steps import convolve
 from rsfast.integrations.tracing import Trace, compiled
 from rsfast.ops.concatenation import runs_eagerly
 from rsfast.ops.overhead import LEAST_FOR_CURVES, is_large
 
 
 def fuse_norms(trace: Trace, confirmed: set[str]) -> list[Fusion]:
-    """None if the block's own code has nothing to add to what its layers gain by themselves."""
+    """There are none if the block's own code adds nothing to what its layers gain by themselves."""
     found, convolutions = chains.find_chains(trace), chains.find_convolutions(trace)
     own = {node for node in trace.graph.nodes if node.meta.get("own")}
     gains = [chain.description for chain in found if not own.isdisjoint(chain.nodes)]
@@ -24,9 +23,7 @@ def fuse_norms(trace: Trace, confirmed: set[str]) -> list[Fusion]:
         return []
 
     chains.fuse_chains(trace, found, confirmed)
-    for node in convolutions:
-        node.target = convolve
-        trace.bypass(node.meta["number"])
+    chains.fuse_convolutions(trace, convolutions, confirmed)
     forms: list[Any] = [(compiled(trace.graph), None)]
     if joins := fuse_concatenations(trace):
         forms.insert(0, (compiled(trace.graph), _repays_joining))

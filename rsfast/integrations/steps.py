@@ -18,11 +18,12 @@ from rsfast.ops.overhead import repays_convolution, repays_fused_norm
 
 def convolve(conv: Any, x: Tensor) -> Tensor:
     """conv(x), in the memory format that it would have."""
-    if conv.padding_mode != "zeros":
+    held = conv._parameters  # quicker than attributes, but empty in DataParallel's replicas
+    if len(held) != 2 or conv.padding_mode != "zeros":
         return conv.forward(x)
-    weight, groups = conv.weight, conv.groups
+    weight, settings = held["weight"], (conv.stride, conv.padding, conv.dilation, conv.groups)
     if not repays_convolution(x, conv) or type(weight) not in (nn.Parameter, Tensor):
-        return torch.conv2d(x, weight, conv.bias, conv.stride, conv.padding, conv.dilation, groups)
+        return torch.conv2d(x, weight, held["bias"], *settings)
     if weight.stride(1) == 1 != weight.stride(3) and not is_channels_last(x):
         x = x.contiguous(memory_format=torch.channels_last)  # as such weights make the result
     return ops.convolution(x, conv)
@@ -36,12 +37,24 @@ def norm_step(options: dict[str, Any], rest: Callable[..., Tensor]) -> Callable[
         alone = residual is None and into is None
         if repays_fused_norm(x, activation, alone, norm.training) and _can_add(x, residual):
             return ops.norm_act(x, norm, residual, into=into, **options)
-        if norm.training or x.dim() != 4 or (mean := norm.running_mean) is None:
-            return rest(norm.forward(x), residual)
-        fixed = (mean, norm.running_var, False, 0.0, norm.eps, torch._C._get_cudnn_enabled())
-        return rest(torch.batch_norm(x, norm.weight, norm.bias, *fixed), residual)
+        return rest(_normalise(norm, x), residual)
 
     return fused_norm
+
+
+def _normalise(norm: Any, x: Tensor) -> Tensor:
+    """norm(x). Its own code takes the unusual cases, and raises the errors."""
+    held, buffers, training = norm._parameters, norm._buffers, norm.training
+    usual = len(held) == 2 and buffers.get("running_mean") is not None and x.dim() == 4
+    if training:
+        usual = usual and norm.track_running_stats and norm.momentum and x.numel() > x.size(1)
+    if not usual:
+        return norm.forward(x)
+    if training:
+        buffers["num_batches_tracked"].add_(1)
+    tensors = (held["weight"], held["bias"], buffers["running_mean"], buffers["running_var"])
+    cudnn = torch._C._get_cudnn_enabled()
+    return torch.batch_norm(x, *tensors, training, norm.momentum or 0.0, norm.eps, cudnn)
 
 
 def _can_add(x: Tensor, residual: Any) -> bool:

@@ -184,11 +184,18 @@ def test_other_norms_are_called(launches, norm, reason):
     assert (report.fused, report.passed_over, launches) == ({}, {"1": reason}, [])
 
 
-def test_the_probe_finds_a_norm_whose_class_was_patched(monkeypatch):
-    forward = nn.BatchNorm2d.forward
-    monkeypatch.setattr(nn.BatchNorm2d, "forward", lambda m, x: forward(m, x) * 1.01)
+@pytest.mark.parametrize("kind", [nn.BatchNorm2d, nn.Conv2d])
+def test_the_probe_finds_a_class_that_was_patched(monkeypatch, kind):
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda m, x: forward(m, x) * 1.01)
     report = assert_unchanged_by_accelerate(block(resnet), torch.randn(SHAPE))
-    assert "on a probe input, it differs" in report.passed_over[""]
+    assert "on a probe input" in report.passed_over[""]
+
+
+def test_one_value_a_channel_is_still_an_error():
+    model = accelerated_copy(block(resnet))[0]
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        model(torch.randn(1, 6, 1, 1))
 
 
 @pytest.mark.parametrize(

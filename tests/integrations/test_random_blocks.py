@@ -42,8 +42,8 @@ def random_block(seed):
     return with_random_norms(block)
 
 
-@pytest.mark.parametrize("first", [0, 100])
-def test_random_forwards(any_device, first):
+@pytest.mark.parametrize(("first", "backend"), [(0, "fused"), (100, "fused"), (200, "auto")])
+def test_random_forwards(any_device, first, backend):
     descriptions = []
     for seed in range(first, first + 100):
         model = random_block(seed).to(any_device).train(seed % 3 > 0)
@@ -54,7 +54,7 @@ def test_random_forwards(any_device, first):
         except RuntimeError:  # it overwrites a map that autograd needs
             continue
         print(model.source)
-        assert_agree(step(fast, x), expected)
+        assert_agree(step(fast, x, backend=backend), expected)
         descriptions += report.fused.values()
     assert len(descriptions) > 60
     assert min(sum(word in d for d in descriptions) for word in ("residual", "concatenation")) > 10
