@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 REPORT ?= docs/results
 BIN := $(VENV)/bin
+# One install for both extras, since each compiles the extension.
+DEVELOPING := $(VENV)/with-test,lint
 SOURCES := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*.cpp csrc/*/*)
 
 .PHONY: demo test lint bench test-slow sanitize gpu gpu-build gpu-test gpu-sanitize gpu-bench
@@ -10,10 +12,10 @@ SOURCES := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*.cpp csrc/*/*
 demo: $(VENV)/installed
 	$(BIN)/rsfast demo
 
-test: $(VENV)/with-test
+test: $(DEVELOPING)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup
 
-lint: $(VENV)/with-lint
+lint: $(DEVELOPING)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -22,11 +24,11 @@ bench: $(VENV)/with-bench
 	$(BIN)/python -m pytest benchmarks --benchmark-quiet --report $(REPORT)
 
 # Installs from an sdist, a wheel and a git URL, and runs tensors of over 2^31 elements.
-test-slow: $(VENV)/with-test
+test-slow: $(DEVELOPING)
 	$(BIN)/python -m pytest --slow -m slow
 
 # The C++ under AddressSanitizer. It builds a second copy of the package, and tests that.
-sanitize: $(VENV)/with-test
+sanitize: $(DEVELOPING)
 	rm -rf build/sanitize
 	RSFAST_SANITIZE=1 $(BIN)/pip install --quiet --no-deps --target build/sanitize .
 	cp -r tests pyproject.toml build/sanitize
