@@ -80,6 +80,7 @@ def test_a_quarter_less_is_kept_for_backward(build):
             output = model(torch.rand(4, 3, 512, 512))
         return sum(sizes.values()) if output else 0
 
+    torch.set_num_threads(2)  # with more, a batch this small leaves more maps to PyTorch
     model = build()
     assert 0 < kept(accelerated_copy(model)[0]) < 0.75 * kept(model)
 
