@@ -31,10 +31,9 @@ def probing(device: torch.device) -> Iterator[None]:
         yield
 
 
-def agree(found: Sequence[Tensor | None], expected: Sequence[Tensor], tolerance: float) -> bool:
+def agree(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:
     return all(
-        a is not None
-        and a.shape == b.shape
+        a.shape == b.shape
         and bool((a - b).double().norm() <= tolerance * (b.double().norm() + tolerance**0.5))
         for a, b in zip(found, expected, strict=True)
     )
@@ -50,12 +49,12 @@ def computes_the_same(
 ) -> bool:
     """Outputs, gradients and buffers, in training and in evaluation, with random parameters."""
     for training in (True, False):
-        expected = _results(block, fused, training, shapes, dtype, scale)
+        ours = _results(block, fused, training, shapes, dtype, scale)
         try:
-            found = _results(block, as_written, training, shapes, dtype, scale)
+            theirs = _results(block, as_written, training, shapes, dtype, scale)
         except Exception as error:  # anyone's code
             raise PassedOver(f"it fails on a probe input ({type(error).__name__})") from None
-        if not agree(found, expected, TOLERANCES[dtype]):
+        if not agree(theirs, ours, TOLERANCES[dtype]):
             return False
     return True
 
