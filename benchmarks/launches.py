@@ -11,7 +11,7 @@ from triton.runtime.jit import JITFunction
 
 PACKAGES = ("attention", "ema", "norm_act", "pfem")
 # The passes of csrc/common/detection_loss.h, and the assertion on the targets.
-CUDA_LAUNCHES = {"detection_loss": 5 + 1, "detection_loss_backward": 1}
+CUDA_LAUNCHES = {"detection_loss": 5 + 2, "detection_loss_backward": 1}
 WITHOUT_KERNEL = (
     "empty",
     "new_empty",

@@ -94,7 +94,8 @@ template <class T>
 void read(py::handle source, Three<T>& v) {
   read_fields(source, v.item[0], v.item[1], v.item[2]);
 }
-void read(py::handle source, Focus& v) { read_fields(source, v.gamma, v.hard); }
+void read(py::handle source, BoxLoss& v) { read_fields(source, v.formula, v.gamma, v.hard); }
+void read(py::handle source, BoxPairs& v) { read_fields(source, v.pred, v.target, v.mean, v.loss); }
 void read(py::handle source, Norm& v) { read_fields(source, v.weight, v.bias, v.mean, v.variance); }
 void read(py::handle source, Running& v) {
   read_fields(source, v.mean, v.variance, v.batches, v.momentum);
@@ -114,19 +115,33 @@ void read(py::handle source, PfemParameters& v) {
               v.gate_bias, x.mean, x.variance, a.mean, a.variance, b.mean, b.variance);
 }
 void read(py::handle source, Detection& v) {
-  read_fields(source, v.box_logits, v.class_logits, v.targets, v.levels, v.focus);
+  read_fields(source, v.box_logits, v.class_logits, v.targets, v.levels, v.box_loss);
 }
 void read(py::handle source, Assignment& v) { read_fields(source, v.owners, v.scores); }
 void read(py::handle source, LossScratch& v) {
-  auto& [boxes, claims, best, sound] = v.assignment;
-  read_fields(source, boxes, claims, best, sound, v.background, v.sums);
+  auto& [boxes, claims, best, tally] = v.assignment;
+  read_fields(source, boxes, claims, best, tally, v.background, v.sums);
 }
 void read(py::handle source, DetectionLoss& v) {
-  read_fields(source, v.d, v.gains, v.scratch, v.losses, v.divisor, v.assignment);
+  read_fields(source, v.d, v.gains, v.running_mean, v.momentum, v.scratch, v.losses, v.norms,
+              v.assignment);
 }
 void read(py::handle source, LossGradient& v) {
-  read_fields(source, v.d_losses, v.d, v.gains, v.assignment, v.divisor, v.d_box_logits,
+  read_fields(source, v.d_losses, v.d, v.gains, v.assignment, v.norms, v.d_box_logits,
               v.d_class_logits);
+}
+void read(py::handle source, Multibox& v) {
+  read_fields(source, v.offsets, v.class_logits, v.priors, v.targets);
+}
+void read(py::handle source, Matches& v) { read_fields(source, v.owners, v.log_totals, v.weights); }
+void read(py::handle source, MultiboxScratch& v) {
+  read_fields(source, v.hulls, v.claims, v.counts, v.unsound, v.entropies, v.sums);
+}
+void read(py::handle source, MultiboxLoss& v) {
+  read_fields(source, v.m, v.gamma, v.negatives, v.scratch, v.losses, v.divisor, v.matches);
+}
+void read(py::handle source, MultiboxGradient& v) {
+  read_fields(source, v.d_losses, v.m, v.divisor, v.matches, v.d_offsets, v.d_class_logits);
 }
 void read(py::handle source, Mosaic& v) {
   read_fields(source, v.pool, v.patches, v.colours, v.padding, v.images);
@@ -204,10 +219,12 @@ PYBIND11_MODULE(_native, module) {
 #ifdef RSFAST_CUDA
   py::module_ kernels = module.def_submodule("cuda");
   kernels.def("obstacle", cuda::obstacle);
-  define(kernels, "focal_ciou_forward", cuda::focal_ciou_forward);
-  define(kernels, "focal_ciou_backward", cuda::focal_ciou_backward);
+  define(kernels, "box_loss_forward", cuda::box_loss_forward);
+  define(kernels, "box_loss_backward", cuda::box_loss_backward);
   define(kernels, "detection_loss_forward", cuda::detection_loss_forward);
   define(kernels, "detection_loss_backward", cuda::detection_loss_backward);
+  define(kernels, "multibox_loss_forward", cuda::multibox_loss_forward);
+  define(kernels, "multibox_loss_backward", cuda::multibox_loss_backward);
   define(kernels, "mosaic", cuda::mosaic);
 #endif
 }

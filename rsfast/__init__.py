@@ -5,18 +5,28 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rsfast.evaluation import evaluate
-    from rsfast.inference import load
+    from rsfast.inference import explain, load
     from rsfast.integrations import accelerate, restore
     from rsfast.models import create_model
     from rsfast.ops import use_backend
     from rsfast.training import train
 
-__all__ = ["accelerate", "create_model", "evaluate", "load", "restore", "train", "use_backend"]
+__all__ = [
+    "accelerate",
+    "create_model",
+    "evaluate",
+    "explain",
+    "load",
+    "restore",
+    "train",
+    "use_backend",
+]
 
 _HOMES = {
     "accelerate": "integrations",
     "create_model": "models",
     "evaluate": "evaluation",
+    "explain": "inference",
     "load": "inference",
     "restore": "integrations",
     "train": "training",

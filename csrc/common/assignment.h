@@ -18,23 +18,31 @@ struct Best {
       overlap;  // of the anchors that a target keeps. Floats >= 0 sort as their bits do.
 };
 
+struct Tally {
+  static constexpr float kUnit = 1 << 24;
+
+  Counter unsound;          // the targets that are not valid
+  Counter matches, misfit;  // for WIoU: the cells with a target, and their 1 - IoU in 1 / kUnit
+};
+
 struct AssignmentScratch {
   Tensor boxes;   // (cells, 4) float32: the decoded predictions
   Tensor claims;  // (cells, 2) int64, which start at 0
   Tensor best;    // (T, 2) int64
-  Tensor sound;   // (1,) int64, which starts at 1. A target that is not valid clears it.
+  Tensor tally;   // (3,) int64, which start at 0
 };
 
 template <class F>
 struct Alignment {
-  RSFAST_INLINE Alignment(const Box<F>& predicted, F logit, const Box<float>& t) {
-    const Box<F> truth = {filled<F>(t.x1), filled<F>(t.y1), filled<F>(t.x2), filled<F>(t.y2)};
-    overlap = at_least(1.f - FocalCiou<F>(predicted, truth, {0.f, true}).ciou_loss(), F{});
+  RSFAST_INLINE Alignment(const Box<F>& predicted, F logit, const Target& target) {
+    const BoxPair<F> pair(predicted, target.in_lanes<F>(), {BoxLoss::kCiou, 0.f, true});
+    iou = pair.iou();
+    overlap = at_least(1.f - pair.unweighted(), F{});
     const F cube = overlap * overlap * overlap;
     metric = power(sigmoid(logit), 0.5f) * (cube * cube);
   }
 
-  F overlap, metric;
+  F iou, overlap, metric;
 };
 
 // Along one axis, the anchors whose centres lie strictly inside a box at least `least` wide.
@@ -94,9 +102,9 @@ struct ClaimAnchors {
   template <class Team>
   RSFAST_TEAM void run(Index row) const {
     const Target target = d.target(row);
-    if (target.label == -1) return;
-    if (!is_valid(target)) {
-      Team::clear(scratch.sound.as<Counter>());
+    if (target.is_padding()) return;
+    if (!target.is_valid(d.class_logits.size[0], d.classes())) {
+      Team::add(&scratch.tally.as<Tally>()->unsound, 1);
       return;
     }
     const Index first_cell = Index(target.image) * d.anchors();
@@ -123,15 +131,6 @@ struct ClaimAnchors {
     }
   }
 
-  RSFAST_TEAM bool is_valid(const Target& t) const {
-    const auto indexes = [](float v, Index size) {
-      return v >= 0 && v < float(size) && floorf(v) == v;
-    };
-    const auto spans = [](float low, float high) { return low <= high && low * 0 + high * 0 == 0; };
-    return indexes(t.image, d.class_logits.size[0]) && indexes(t.label, d.classes()) &&
-           spans(t.box.x1, t.box.x2) && spans(t.box.y1, t.box.y2);
-  }
-
   // Offers each of one level's candidates to the list, and notes its overlap in its cell.
   template <class Team>
   RSFAST_TEAM void scan(Index row, const Target& target, const Level& level, Index first_cell,
@@ -155,7 +154,7 @@ struct ClaimAnchors {
         Team::set(logit, lane,
                   Team::element(d.class_logits, cell * d.classes() + Index(target.label)));
       });
-      const Alignment<F> alignment(predicted, logit, target.box);
+      const Alignment<F> alignment(predicted, logit, target);
       Team::each_lane([&](int lane) RSFAST_LAMBDA {
         if (done + lane >= count) return;
         const Counter overlap = bits_as<uint32_t>(Team::own(alignment.overlap, lane));
@@ -198,10 +197,14 @@ struct SettleClaims {
     if (!takers) return;
     const Target target = d.target(row);
     const float logit = Team::element(d.class_logits, cell * d.classes() + Index(target.label));
-    const Alignment<float> alignment(scratch.boxes.as<Box<float>>()[cell], logit, target.box);
+    const Alignment<float> alignment(scratch.boxes.as<Box<float>>()[cell], logit, target);
     assignment.scores.as()[cell] = alignment.metric;
     Team::raise(&scratch.best.as<Best>()[row].metric, bits_as<uint32_t>(alignment.metric));
     Team::raise(&scratch.best.as<Best>()[row].overlap, bits_as<uint32_t>(alignment.overlap));
+    if (!d.box_loss.is_wise()) return;
+    Tally& tally = *scratch.tally.as<Tally>();
+    Team::add(&tally.matches, 1);
+    if (alignment.iou < 1) Team::add(&tally.misfit, Counter((1 - alignment.iou) * Tally::kUnit));
   }
 };
 

@@ -2,10 +2,7 @@
 // A cell is an anchor in one image: image x anchors + anchor.
 #pragma once
 
-#include <math.h>
-
-#include "common/focal_ciou.h"
-#include "common/team.h"
+#include "common/target.h"
 
 namespace rsfast {
 
@@ -25,18 +22,13 @@ struct Anchor {
   RSFAST_INLINE float y() const { return (float(row) + 0.5f) * float(level.stride); }
 };
 
-struct Target {
-  float image, label;
-  Box<float> box;
-};
-
 // All contiguous.
 struct Detection {
   Tensor box_logits;    // (B, anchors, 4 x kBins): left, top, right, bottom
   Tensor class_logits;  // (B, anchors, classes)
   Tensor targets;       // (T, 6) float32
   Levels levels;
-  Focus focus;
+  BoxLoss box_loss;
 
   RSFAST_INLINE Index anchors() const { return class_logits.size[1]; }
   RSFAST_INLINE Index cells() const { return class_logits.size[0] * anchors(); }

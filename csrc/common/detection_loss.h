@@ -16,6 +16,29 @@ struct LossScratch {
   Tensor sums;        // (kTerms, cells / kCellsPerSum rounded up) float32
 };
 
+// The two numbers that the backward pass needs of the whole batch.
+struct Norms {
+  float divisor, mean;  // the sum of the scores, and WIoU's mean of 1 - IoU
+};
+
+struct DetectionLoss {
+  Detection d;
+  Three<float> gains;
+  Tensor running_mean;  // WIoU's before this batch, as one float32
+  float momentum;
+  LossScratch scratch;
+  Tensor losses, norms;
+  Assignment assignment;
+
+  RSFAST_INLINE float mean() const {
+    const Tally tally = *scratch.assignment.tally.as<Tally>();
+    const float before = running_mean.data ? *running_mean.as() : 1.f;
+    if (!tally.matches) return before;
+    const float of_batch = float(tally.misfit) / Tally::kUnit / float(tally.matches);
+    return (1 - momentum) * before + momentum * of_batch;
+  }
+};
+
 // A task is a cell.
 struct DecodeCells {
   Detection d;
@@ -36,7 +59,7 @@ struct DecodeCells {
     scratch.background.as()[cell] = background + (box.x1 + box.y1 + box.x2 + box.y2) * 0;
     scratch.assignment.boxes.as<Box<float>>()[cell] = box;
     scratch.assignment.claims.as<Claims>()[cell] = {};
-    if (cell == 0) *scratch.assignment.sound.as<Counter>() = 1;
+    if (cell == 0) *scratch.assignment.tally.as<Tally>() = {};
   }
 };
 
@@ -46,9 +69,9 @@ struct Match : Prediction<Team> {
   using F = typename Team::F;
   using Prediction<Team>::anchor;
 
-  RSFAST_TEAM Match(const Detection& d, Index cell, const Box<float>& truth)
+  RSFAST_TEAM Match(const Detection& d, Index cell, const Box<float>& truth, float mean)
       : Prediction<Team>(d, cell),
-        pair(this->box(), truth, d.focus),
+        pair(this->box(), truth, d.box_loss, mean),
         distances{anchor.x() - truth.x1, anchor.y() - truth.y1, truth.x2 - anchor.x(),
                   truth.y2 - anchor.y()} {}
 
@@ -71,16 +94,12 @@ struct Match : Prediction<Team> {
     return (logarithm2(totals) / kLog2E - Team::sum(sum)) / 4;
   }
 
-  const FocalCiou<float> pair;
+  const BoxPair<float> pair;
   const float distances[4];
 };
 
 // A task is kCellsPerSum cells. It turns their metrics into scores.
-struct SumCells {
-  Detection d;
-  LossScratch scratch;
-  Assignment assignment;
-
+struct SumCells : DetectionLoss {
   template <class Team>
   RSFAST_TEAM void run(Index task) const {
     using F = typename Team::F;
@@ -98,7 +117,7 @@ struct SumCells {
                             (bits_as<float>(uint32_t(best.metric)) + 1e-9f);
         scores = Team::lanes() == float(lane) ? filled<F>(score) : scores;
         const Target target = d.target(row);
-        const Match<Team> match(d, cell, target.box);
+        const Match<Team> match(d, cell, target.box, mean());
         sums[kBoxTerm] += score * match.pair.loss();
         sums[kClassTerm] -=
             score * Team::element(d.class_logits, cell * d.classes() + Index(target.label));
@@ -115,27 +134,16 @@ struct SumCells {
 };
 
 // The one task adds the sums up, in a fixed order.
-struct FinishLosses {
-  LossScratch scratch;
-  Three<float> gains;
-  Tensor losses, divisor;
-
+struct FinishLosses : DetectionLoss {
   template <class Team>
   RSFAST_TEAM void run(Index) const {
-    const Index count = scratch.sums.size[1];
-    typename Team::F lanes[kTerms] = {};
-    for (Index i = 0; i < count; i += Team::kSize) {
-      RSFAST_UNROLL for (int term = 0; term < kTerms; ++term) {
-        lanes[term] += Team::load(scratch.sums, term * count + i, count - i);
-      }
-    }
     float sums[kTerms];
-    RSFAST_UNROLL for (int term = 0; term < kTerms; ++term) sums[term] = Team::sum(lanes[term]);
+    sum_rows<Team>(scratch.sums, sums);
     if (!Team::leads()) return;
     // NaN here spoils every loss and every gradient.
     float total = at_least(sums[kScoreTerm], 1.f) + sums[kClassTerm] * 0;
-    if (!*scratch.assignment.sound.as<Counter>()) total = bits_as<float>(0x7fc00000);
-    *divisor.as() = total;
+    if (scratch.assignment.tally.as<Tally>()->unsound) total = not_a_number();
+    *norms.as<Norms>() = {total, mean()};
     RSFAST_UNROLL for (int term = 0; term < 3; ++term) {
       losses.as()[term] = gains.item[term] * sums[term] / total;
     }
@@ -148,13 +156,13 @@ struct LossGradient {
   Detection d;
   Three<float> gains;
   Assignment assignment;
-  Tensor divisor, d_box_logits, d_class_logits;
+  Tensor norms, d_box_logits, d_class_logits;
 
   template <class Team>
   RSFAST_TEAM void run(Index cell) const {
     using F = typename Team::F;
     const auto weight = [&](int term) RSFAST_LAMBDA {
-      return d_losses.as()[term] * gains.item[term] / *divisor.as();
+      return d_losses.as()[term] * gains.item[term] / norms.as<Norms>()->divisor;
     };
     const float score = assignment.scores.as()[cell];
     const Target target = score > 0 ? d.target(assignment.owners.as<Index>()[cell]) : Target{};
@@ -172,7 +180,7 @@ struct LossGradient {
       return;
     }
 
-    const Match<Team> match(d, cell, target.box);
+    const Match<Team> match(d, cell, target.box, norms.as<Norms>()->mean);
     Box<float> d_box, unused;
     match.pair.backward(weight(kBoxTerm) * score * float(match.anchor.level.stride), d_box, unused);
     const float d_distances[4] = {-d_box.x1, -d_box.y1, d_box.x2, d_box.y2};
@@ -189,24 +197,17 @@ struct LossGradient {
   }
 };
 
-struct DetectionLoss {
-  Detection d;
-  Three<float> gains;
-  LossScratch scratch;
-  Tensor losses, divisor;
-  Assignment assignment;
-};
-
 template <class Runner>
 void run_detection_loss(const Runner& runner, const DetectionLoss& loss) {
-  const auto& [d, gains, scratch, losses, divisor, assignment] = loss;
+  const Detection& d = loss.d;
+  const LossScratch& scratch = loss.scratch;
   const Index cells = d.cells(), targets = d.targets.size[0];
   runner.run(DecodeCells{d, scratch}, cells, 1000 * cells);
   runner.run(ClaimAnchors{d, scratch.assignment}, targets, 20000 * targets);
-  runner.run(SettleClaims{d, scratch.assignment, assignment},
+  runner.run(SettleClaims{d, scratch.assignment, loss.assignment},
              (cells + SettleClaims::kCells - 1) / SettleClaims::kCells, 50 * cells);
-  runner.run(SumCells{d, scratch, assignment}, scratch.sums.size[1], 50 * cells);
-  runner.run(FinishLosses{scratch, gains, losses, divisor}, 1, 0);
+  runner.run(SumCells{loss}, scratch.sums.size[1], 50 * cells);
+  runner.run(FinishLosses{loss}, 1, 0);
 }
 
 template <class Runner>

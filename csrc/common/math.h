@@ -46,6 +46,20 @@ RSFAST_INLINE F absolute(F x) {
   return bits_as<F>(bits_as<typename IntegerLanes<F>::type>(x) & 0x7fffffff);
 }
 
+RSFAST_INLINE float not_a_number() { return bits_as<float>(0x7fc00000); }
+
+// a x b, which the compiler may not fuse into a later sum.
+template <class F>
+RSFAST_INLINE F rounded_product(F a, F b) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(a, b);
+#else
+  F product = a * b;
+  asm("" : "+m"(product));
+  return product;
+#endif
+}
+
 constexpr float kLog2E = 1.44269504089f;
 constexpr float kPi = 3.14159265359f;
 

@@ -3,15 +3,18 @@
 // control flow are the same for the whole team, and a value of type F or Int has one element for
 // each lane.
 //
-//   kSize, F, Int            the number of lanes, which divides 16, and their types
-//   lanes()                  0, 1, 2 ... as F
-//   each_lane(body)          body(lane) for every lane; own(v, lane) and set(v, lane, x) work
-//   inside it leads()                  true for one lane, for what must be done once lane(v, i),
-//   sum(v), largest(v), lanes_above(v, limit)     across lanes; the last is a bit mask to_int(v),
-//   to_float(v) gather_square(words, index, right, below, corners)     each lane's word and its
-//   three neighbours element(tensor, at), load(tensor, at, count), store(tensor, at, v, count) any
-//   float dtype store_pixels(tensor, at, step, bands, band_count, count)  a pixel from each lane
-//   add(counter, n), raise(maximum, n), clear(flag)                integer atomics
+// clang-format off
+//   kSize, F, Int     the number of lanes, which divides 16, and their types
+//   lanes()           0, 1, 2 ... as F
+//   each_lane(body)   body(lane) for every lane; own(v, lane) and set(v, lane, x) work inside it
+//   leads()           true for one lane, for what must be done once
+//   lane(v, i), sum(v), largest(v), lanes_above(v, limit)    across lanes; the last is a bit mask
+//   to_int(v), to_float(v)
+//   gather_square(words, index, right, below, corners)       each lane's word and its neighbours
+//   element(tensor, at), load(tensor, at, count), store(tensor, at, v, count)     any float dtype
+//   store_pixels(tensor, at, step, bands, band_count, count) a pixel from each lane
+//   add(counter, n), raise(maximum, n)                       integer atomics
+// clang-format on
 //
 // A runner's run(pass, tasks, work) calls pass.run<Team>(task) for each task, in no set order.
 #pragma once
@@ -42,6 +45,19 @@ RSFAST_TEAM void for_each_bit(unsigned mask, Body&& body) {
     body(__builtin_ctz(mask));
 #endif
   }
+}
+
+// Of a contiguous (Rows, N) table, in a fixed order.
+template <class Team, int Rows>
+RSFAST_TEAM void sum_rows(const Tensor& table, float (&sums)[Rows]) {
+  const Index count = table.size[1];
+  typename Team::F lanes[Rows] = {};
+  for (Index i = 0; i < count; i += Team::kSize) {
+    RSFAST_UNROLL for (int row = 0; row < Rows; ++row) {
+      lanes[row] += Team::load(table, row * count + i, count - i);
+    }
+  }
+  RSFAST_UNROLL for (int row = 0; row < Rows; ++row) sums[row] = Team::sum(lanes[row]);
 }
 
 }  // namespace rsfast

@@ -4,6 +4,7 @@
 
 #include "common/detection_loss.h"
 #include "common/mosaic.h"
+#include "common/multibox_loss.h"
 
 namespace rsfast {
 
@@ -67,13 +68,14 @@ using NormActBackward = void(In dy, In x, const Norm&, In before, In moments, bo
 using ConvolutionForward = void(In x, In weight, In bias, int stride, Out y, int threads);
 using ConvolutionBackward = void(In dy, In x, In weight, int stride, Out dx, Out d_weight,
                                  int threads);
-using WinogradForward = void(In x, In weight, Out y, int threads);
+using WinogradForward = void(In x, In weight, In bias, Out y, int threads);
 using WinogradBackward = void(In dy, In x, In weight, Out dx, Out d_weight, int threads);
-using FocalCiouForward = void(In pred, In target, Focus, Out loss, Schedule);
-using FocalCiouBackward = void(In d_loss, In pred, In target, Focus, Out d_pred, Out d_target,
-                               Schedule);
+using BoxLossForward = void(const BoxPairs&, Out loss, Schedule);
+using BoxLossBackward = void(In d_loss, const BoxPairs&, Out d_pred, Out d_target, Schedule);
 using DetectionLossForward = void(const DetectionLoss&, Schedule);
 using DetectionLossBackward = void(const LossGradient&, Schedule);
+using MultiboxLossForward = void(const MultiboxLoss&, Schedule);
+using MultiboxLossBackward = void(const MultiboxGradient&, Schedule);
 using PaintMosaic = void(const Mosaic&, Schedule);
 using SumMaps = void(const Few<Tensor, 4>& maps, Out total, int threads);
 using SuppressOverlaps = Index(In boxes, In labels, float iou_threshold, Out kept);
@@ -91,10 +93,12 @@ using SuppressOverlaps = Index(In boxes, In labels, float iou_threshold, Out kep
   X(ConvolutionBackward, convolution_backward)      \
   X(WinogradForward, winograd_forward)              \
   X(WinogradBackward, winograd_backward)            \
-  X(FocalCiouForward, focal_ciou_forward)           \
-  X(FocalCiouBackward, focal_ciou_backward)         \
+  X(BoxLossForward, box_loss_forward)               \
+  X(BoxLossBackward, box_loss_backward)             \
   X(DetectionLossForward, detection_loss_forward)   \
   X(DetectionLossBackward, detection_loss_backward) \
+  X(MultiboxLossForward, multibox_loss_forward)     \
+  X(MultiboxLossBackward, multibox_loss_backward)   \
   X(PaintMosaic, mosaic)                            \
   X(SumMaps, sum_maps)                              \
   X(SuppressOverlaps, suppress_overlaps)

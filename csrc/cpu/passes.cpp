@@ -11,6 +11,14 @@ void detection_loss_backward(const LossGradient& pass, Schedule schedule) {
   run_loss_gradient(Runner{schedule}, pass);
 }
 
+void multibox_loss_forward(const MultiboxLoss& loss, Schedule schedule) {
+  run_multibox_loss(Runner{schedule}, loss);
+}
+
+void multibox_loss_backward(const MultiboxGradient& pass, Schedule schedule) {
+  run_multibox_gradient(Runner{schedule}, pass);
+}
+
 void mosaic(const Mosaic& pass, Schedule schedule) { run_mosaic(Runner{schedule}, pass); }
 
 }  // namespace rsfast::RSFAST_ISA

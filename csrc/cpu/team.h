@@ -99,7 +99,6 @@ struct Team {
                                                     __ATOMIC_RELAXED)) {
     }
   }
-  static RSFAST_INLINE void clear(Counter* flag) { __atomic_store_n(flag, 0, __ATOMIC_RELAXED); }
 
  private:
   template <int... Lane>

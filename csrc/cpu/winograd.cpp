@@ -40,8 +40,11 @@ struct Run {
 };
 
 struct Blocking {
-  // Enough to pay for reading the weights. The speed is flat from half to twice this.
-  static constexpr Index kMostTiles = 8 * kGemmRows;
+  // Enough to pay for reading the weights, which for a wide layer come from memory.
+  static Index tiles_for(In weight) {
+    return (weight.size[0] * weight.size[1] > 128 * 128 ? 18 : 8) * kGemmRows;
+  }
+
   const Index down, across, tiles, most_tiles;
   const int workers;
 
@@ -49,7 +52,7 @@ struct Blocking {
       : down(divide_up(x.size[2], kSide)),
         across(divide_up(x.size[3], kSide)),
         tiles(x.size[0] * down * across),
-        most_tiles(lesser(tiles, kMostTiles)),
+        most_tiles(lesser(tiles, tiles_for(weight))),
         workers(worker_count(threads, divide_up(tiles, 2 * kGemmRows),
                              tiles * kPoints * (weight.size[0] + 16) * (weight.size[1] + 16))) {}
 
@@ -96,10 +99,10 @@ class Tiles {
     });
   }
 
-  void write(const Block& block, const Points& from) const {
+  void write(const Block& block, const Points& from, const float* bias = nullptr) const {
     for_each_part(block, [&](const Run& run, bool in_place) {
       for (Index i = 0; i < run.tiles; ++i) {
-        transform<At>(from.of_row(run.first + i), square(run, i, in_place), map_.size[1]);
+        transform<At>(from.of_row(run.first + i), square(run, i, in_place), map_.size[1], bias);
       }
       const Index count = lesser(kSide * run.tiles, map_.size[3] - run.left);
       for (Index i = 0; !in_place && i < lesser(kSide, map_.size[2] - run.top); ++i) {
@@ -165,32 +168,57 @@ class Tiles {
 };
 
 // The backward pass meets the taps in reverse.
-Square as_square(const Scratch& taps, bool backward) {
-  const Index step = backward ? -taps.rows.pitch : taps.rows.pitch;
-  return {taps.rows[backward ? 8 : 0], 3 * step, step};
+Square as_square(Rows taps, bool backward) {
+  const Index step = backward ? -taps.pitch : taps.pitch;
+  return {taps[backward ? 8 : 0], 3 * step, step};
 }
 
 // As (source channels, result channels). The forward pass's sources are the weight's inputs, and
 // the backward pass's are its outputs.
-struct Weights : Points {
+// They are cut into panels as wide as a block of the product, each of which is one run of memory.
+class Weights {
+ public:
   Weights(In weight, bool backward, bool needed, int threads)
-      : Points(needed ? weight.size[!backward] : 0, weight.size[backward]) {
-    const Index sources = weight.size[!backward], results = weight.size[backward];
+      : sources_(weight.size[!backward]),
+        results_(weight.size[backward]),
+        panels_(needed ? divide_up(results_, kPanel) * sources_ : 0, lesser(results_, kPanel)) {
     if (!needed) return;
-    const int workers = worker_count(threads, sources, 200 * sources * results);
-    parallel_ranges(workers, sources, [&](int, Index first, Index last) {
-      const Scratch taps(9, results);
-      for (Index source = first; source < last; ++source) {
-        taps.read(taps_of(weight, !backward, source));
-        transform<G>(as_square(taps, backward), of_row(source), results);
+    const int workers = worker_count(threads, sources_, 200 * sources_ * results_);
+    parallel_ranges(workers, sources_, [&](int, Index first, Index last) {
+      constexpr Index kTogether = 8;  // sources, so that each panel is written in runs
+      const Scratch taps(9 * kTogether, results_);
+      for (; first < last; first += kTogether) {
+        const Index count = lesser(kTogether, last - first);
+        for (Index i = 0; i < count; ++i) {
+          read_matrix(taps_of(weight, !backward, first + i), taps.rows[9 * i], taps.rows.pitch);
+        }
+        for (Index column = 0; column < results_; column += kPanel) {
+          for (Index i = 0; i < count; ++i) {
+            transform<G>(as_square({taps.rows[9 * i] + column, taps.rows.pitch}, backward),
+                         panels_.of_row(column / kPanel * sources_ + first + i),
+                         lesser(kPanel, results_ - column));
+          }
+        }
       }
     });
   }
+
+  void multiply(int point, Rows tiles, Rows to, Index count) const {
+    for (Index column = 0; column < results_; column += kPanel) {
+      gemm(tiles.scalars(), panels_[point].from(column / kPanel * sources_),
+           {to.data + column, to.pitch}, count, lesser(kPanel, results_ - column), sources_, false);
+    }
+  }
+
+ private:
+  static constexpr Index kPanel = kGemmVectors * kLanes;
+  const Index sources_, results_;
+  const Points panels_;
 };
 
 }  // namespace
 
-void winograd_forward(In x, In weight, Out y, int threads) {
+void winograd_forward(In x, In weight, In bias, Out y, int threads) {
   const Blocking blocking(x, weight, threads);
   const Index outputs = weight.size[0], inputs = weight.size[1];
   const Weights weights(weight, false, true, threads);
@@ -201,10 +229,9 @@ void winograd_forward(In x, In weight, Out y, int threads) {
     blocking.for_each_block(first, last, [&](const Block& block) {
       source.read<Bt>(block, points, 1);
       for (int point = 0; point < kPoints; ++point) {
-        gemm(points[point + 1].scalars(), weights[point], points[point], block.tiles, outputs,
-             inputs, false);
+        weights.multiply(point, points[point + 1], points[point], block.tiles);
       }
-      result.write(block, points);
+      result.write(block, points, bias.as());
     });
   });
 }
@@ -230,8 +257,7 @@ void winograd_backward(In dy, In x, In weight, Out dx, Out d_weight, int threads
                outputs, inputs, block.tiles, block.first != first);
         }
         if (!dx.data) continue;
-        gemm(sources[point].scalars(), weights[point], results[point], block.tiles, inputs, outputs,
-             false);
+        weights.multiply(point, sources[point], results[point], block.tiles);
       }
       if (dx.data) result.write(block, results);
     });
@@ -245,7 +271,7 @@ void winograd_backward(In dy, In x, In weight, Out dx, Out d_weight, int threads
       for (int other = kPoints; other < sums; ++other) {
         add_scaled(d_points[other % kPoints][output], 1.f, d_points[other][output], inputs);
       }
-      transform<Gt>(d_points.of_row(output), as_square(taps, true), inputs);
+      transform<Gt>(d_points.of_row(output), as_square(taps.rows, true), inputs);
       taps.write(taps_of(d_weight, 0, output));
     }
   });

@@ -73,9 +73,9 @@ struct Square {
   Index row_stride, column_stride;
 };
 
-// T along the rows, then along the columns.
+// T along the rows, then along the columns. Any `bias` is added to the results.
 template <class T>
-RSFAST_INLINE void transform(Square from, Square to, Index channels) {
+RSFAST_INLINE void transform(Square from, Square to, Index channels, const float* bias = nullptr) {
   for (Index c = 0; c < channels; c += kLanes) {
     Vec half[T::kIn][T::kOut], line[kSpan], result[kSpan];
     const float* row = from.data + c;
@@ -87,6 +87,9 @@ RSFAST_INLINE void transform(Square from, Square to, Index channels) {
     for (int j = 0; j < T::kOut; ++j, column += to.column_stride) {
       RSFAST_UNROLL for (int i = 0; i < T::kIn; ++i) line[i] = half[i][j];
       T::apply(line, result);
+      if (bias) {
+        RSFAST_UNROLL for (int i = 0; i < T::kOut; ++i) result[i] += load(bias + c, channels - c);
+      }
       RSFAST_UNROLL for (int i = 0; i < T::kOut; ++i) store(column + i * to.row_stride, result[i]);
     }
   }

@@ -3,6 +3,7 @@
 
 #include "common/detection_loss.h"
 #include "common/mosaic.h"
+#include "common/multibox_loss.h"
 
 namespace rsfast::cuda {
 
@@ -14,12 +15,13 @@ struct Stream {
 // Why the kernels cannot run on this device, or an empty string.
 const char* obstacle(int device);
 
-void focal_ciou_forward(const Tensor& pred, const Tensor& target, Focus, const Tensor& loss,
-                        Stream);
-void focal_ciou_backward(const Tensor& d_loss, const Tensor& pred, const Tensor& target, Focus,
-                         const Tensor& d_pred, const Tensor& d_target, Stream);
+void box_loss_forward(const BoxPairs&, const Tensor& loss, Stream);
+void box_loss_backward(const Tensor& d_loss, const BoxPairs&, const Tensor& d_pred,
+                       const Tensor& d_target, Stream);
 void detection_loss_forward(const DetectionLoss&, Stream);
 void detection_loss_backward(const LossGradient&, Stream);
+void multibox_loss_forward(const MultiboxLoss&, Stream);
+void multibox_loss_backward(const MultiboxGradient&, Stream);
 void mosaic(const Mosaic&, Stream);
 
 }  // namespace rsfast::cuda

@@ -11,6 +11,14 @@ void detection_loss_backward(const LossGradient& pass, Stream stream) {
   run_loss_gradient(Runner{stream}, pass);
 }
 
+void multibox_loss_forward(const MultiboxLoss& loss, Stream stream) {
+  run_multibox_loss(Runner{stream}, loss);
+}
+
+void multibox_loss_backward(const MultiboxGradient& pass, Stream stream) {
+  run_multibox_gradient(Runner{stream}, pass);
+}
+
 void mosaic(const Mosaic& pass, Stream stream) { run_mosaic(Runner{stream}, pass); }
 
 }  // namespace rsfast::cuda

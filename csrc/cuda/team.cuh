@@ -90,7 +90,6 @@ struct Team {
 
   static RSFAST_TEAM void add(Counter* counter, Counter n) { atomicAdd(counter, n); }
   static RSFAST_TEAM void raise(Counter* maximum, Counter n) { atomicMax(maximum, n); }
-  static RSFAST_TEAM void clear(Counter* flag) { atomicExch(flag, 0); }
 
  private:
   static RSFAST_TEAM int own_lane() { return threadIdx.x % kSize; }

@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from rsfast.cli import detection, diagnostics
+from rsfast.cli import detection, diagnostics, models, pictures
 from rsfast.cli.output import tell
 
 app = typer.Typer(
@@ -17,8 +17,9 @@ app = typer.Typer(
 for command in (
     detection.train,
     detection.val,
-    detection.predict,
-    detection.info,
+    pictures.predict,
+    pictures.explain,
+    models.info,
     diagnostics.check,
     diagnostics.bench,
     diagnostics.demo,

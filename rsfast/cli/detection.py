@@ -1,23 +1,26 @@
-"""rsfast train, val, predict and info."""
+"""rsfast train and val."""
 
-from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
 from typer import Argument, Option
 
 import rsfast
-from rsfast.cli.output import Device, Json, print_json, print_table, tell
+from rsfast.cli.output import (
+    USUAL_IMGSZ,
+    Backbone,
+    Device,
+    Json,
+    WeightsFile,
+    print_json,
+    print_table,
+)
 
 if TYPE_CHECKING:
     from rsfast.evaluation import Metrics
 
 Data = Annotated[Path, Argument(help="A folder in NWPU VHR-10's layout.")]
-WeightsFile = Annotated[
-    Path, Option(help="A run's best.safetensors, or an Ultralytics YOLOv8n .pt file.")
-]
 
 
 def train(
@@ -25,7 +28,7 @@ def train(
     model: Annotated[
         str | None,
         Option(
-            help="The detector to train.",
+            help="The detector to train. `rsfast info` lists them.",
             show_default="that of rsfast's --weights, or rs-featfusenet",
         ),
     ] = None,
@@ -33,7 +36,31 @@ def train(
         Path | None, Option(help="Start from rsfast's weights, or an Ultralytics YOLOv8n .pt file.")
     ] = None,
     epochs: Annotated[int, Option(help="Passes over the training images.")] = 100,
-    imgsz: Annotated[int, Option(help="The long side that images are resized to.")] = 640,
+    backbone: Backbone = None,
+    pretrained: Annotated[
+        bool, Option(help="Start ssd, fessd or mobilenetv3 from a downloaded ImageNet backbone.")
+    ] = False,
+    box_loss: Annotated[
+        str | None,
+        Option(
+            help="ciou, focal-ciou, giou, diou, siou, wiou-v2, wiou-v3 or iou.",
+            show_default="the model's",
+        ),
+    ] = None,
+    gamma: Annotated[
+        float | None,
+        Option(
+            help="The exponent of the box loss's focal weight, or of fessd's class loss.",
+            show_default="the loss's",
+        ),
+    ] = None,
+    focus: Annotated[
+        str | None, Option(help="Which boxes gamma favours: hard or easy.", show_default="hard")
+    ] = None,
+    imgsz: Annotated[
+        int | None,
+        Option(help="The long side that images are resized to.", show_default=USUAL_IMGSZ),
+    ] = None,
     batch: Annotated[int, Option(help="Images for each update.")] = 16,
     device: Device = None,
     precision: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto",
@@ -57,6 +84,11 @@ def train(
         model,
         epochs,
         weights=weights,
+        backbone=backbone,
+        pretrained=pretrained,
+        box_loss=box_loss,
+        gamma=gamma,
+        focus=focus,
         imgsz=imgsz,
         batch=batch,
         device=device,
@@ -102,63 +134,3 @@ def _print_metrics(metrics: "Metrics") -> None:
         f"{metrics.images} images, COCO's protocol, up to {metrics.max_detections} detections "
         "for each image and class."
     )
-
-
-def predict(
-    source: Annotated[Path, Argument(help="An image, or a folder of images.")],
-    weights: WeightsFile,
-    conf: Annotated[float, Option(min=0, max=1, help="The lowest score to keep.")] = 0.25,
-    out: Annotated[
-        Path | None,
-        Option(help="A picture, or a folder for the pictures.", show_default="new, in runs/"),
-    ] = None,
-    device: Device = None,
-    json: Json = False,
-) -> None:
-    """Find objects and draw their boxes."""
-    from rsfast.data.images import read_image
-    from rsfast.inference.pictures import plan_pictures, save_picture
-
-    detector, records, failed = rsfast.load(weights, device), [], False
-    for image, picture in plan_pictures(source, out):
-        try:
-            pixels = read_image(image)
-            found = detector.predict(pixels, conf)
-        except ValueError as error:
-            tell(f"Error: {error}")
-            failed = True
-            continue
-        save_picture(pixels, found, picture)
-        boxes = [{"box": box, "score": score, "name": name} for box, score, name in found.rows()]
-        records.append({"image": image, "picture": picture, "detections": boxes})
-        if not json:
-            counts = Counter(name for _, _, name in found.rows()).most_common()
-            summary = ", ".join(f"{count} {name}" for name, count in counts) or "nothing"
-            print(f"{image}: {summary} -> {picture}")
-    if json:
-        print_json(records)
-    if failed:
-        raise typer.Exit(1)
-
-
-def info(
-    model: Annotated[str, Argument(help="A detector's name.")] = "rs-featfusenet",
-    classes: Annotated[int, Option(help="The number of classes.")] = 20,
-    imgsz: Annotated[int, Option(help="The side of the image that GFLOPs are counted on.")] = 640,
-    json: Json = False,
-) -> None:
-    """Show a detector's layers, parameters and GFLOPs."""
-    from rsfast.models.summary import summarise
-
-    summary = summarise(rsfast.create_model(model, classes), imgsz)
-    if json:
-        print_json({"model": model, "classes": classes, "imgsz": imgsz, **asdict(summary)})
-        return
-    rows = [
-        (n.name, n.kind, "x".join(map(str, n.output)), f"{n.parameters:,}", f"{n.gflops:.3f}")
-        for n in summary.layers
-    ]
-    print_table(["Layer", "Kind", "Output", "Parameters", "GFLOPs"], rows, text_columns=2)
-    print(f"{model}: {summary.parameters:,} parameters, {summary.gflops:.2f} GFLOPs at {imgsz} px.")
-    if summary.attention_gflops:
-        print(f"Attention's products add {summary.attention_gflops:.2f} GFLOPs.")

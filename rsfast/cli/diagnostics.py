@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from rsfast.cli.output import Device, Json, print_json, print_table, tell
+from rsfast.cli.output import USUAL_IMGSZ, Backbone, Device, Json, print_json, print_table, tell
 
 
 def check(device: Device = None, json: Json = False) -> None:
@@ -47,7 +47,10 @@ def bench(
         str | None, Argument(help="A detector's name.", show_default="the ops")
     ] = None,
     batch: Annotated[int, Option(min=1, help="Of a detector's training step.")] = 8,
-    imgsz: Annotated[int, Option(min=64, help="Of a detector's images.")] = 640,
+    imgsz: Annotated[
+        int | None, Option(min=64, help="Of a detector's images.", show_default=USUAL_IMGSZ)
+    ] = None,
+    backbone: Backbone = None,
     precision: Annotated[
         str | None,
         Option(
@@ -67,7 +70,7 @@ def bench(
     where = resolve_device(device)
     precision = precision or ("float16" if where.type == "cuda" else "float32")
     machine, found = {**describe_machine(where), "precision": precision}, []
-    for case, setting in plan(model, batch, imgsz, where, precision):
+    for case, setting in plan(model, backbone, batch, imgsz, where, precision):
         tell(f"Timing {case.title}")
         found.append(compare(case, setting, compiled=compiled, seconds=seconds))
     if json:

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,6 +15,13 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
 ]
+WeightsFile = Annotated[
+    Path, typer.Option(help="A run's best.safetensors, or an Ultralytics YOLOv8n .pt file.")
+]
+Backbone = Annotated[
+    str | None, typer.Option(help="Of ssd and fessd: vgg16 or resnet18.", show_default="vgg16")
+]
+USUAL_IMGSZ = "640, or 300 for ssd and fessd"
 
 
 def tell(message: str) -> None:

@@ -1,6 +1,7 @@
 """A data set in memory, whatever its label format: samples, splits and problems."""
 
 import random
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -72,6 +73,11 @@ class Dataset:
                 "Training needs at least one of each."
             )
         return train, val
+
+
+def plain_name(name: str) -> str:
+    """Classes are matched by this, whatever their case, spaces or underscores."""
+    return re.sub(r"[\s_-]", "", name).casefold()
 
 
 def make_sample(image: Path, labels: Iterable[Label], problems: list[str]) -> Sample:

@@ -19,10 +19,15 @@ CASES = [
     cases.ema_case((2, 192, 13, 21)),
     cases.mhsa_case((2, 128, 13, 21)),
     cases.pfem_case((2, 40, 13, 21)),
+    cases.sam_case((2, 160, 9, 11)),
     cases.focal_ciou_case(1001),
+    cases.box_loss_case("siou", 1001),
+    cases.box_loss_case("wiou-v3", 1001),
     cases.block_case((4, 40, 23, 29), 36, 3),
     cases.block_case((4, 19, 45, 57), 36, 3, 2),
     cases.detection_loss_case(3, 11, 160),
+    cases.multibox_loss_case(2, 11, focal=True),
+    cases.multibox_loss_case(2, 11, focal=False),
     cases.mosaic_case(2, 3, 75),
 ]
 
@@ -31,9 +36,11 @@ def randomise(module: nn.Module) -> nn.Module:
     """Defaults such as a zero bias or a unit variance would hide whole branches."""
     with torch.no_grad():
         for name, tensor in module.state_dict().items():
-            if name.endswith("running_var"):
+            if not tensor.is_floating_point():
+                continue
+            if name.endswith("running_var") or tensor.dim() == 0:  # a scalar is WIoU's mean
                 tensor.uniform_(0.5, 2)
-            elif tensor.is_floating_point():
+            else:
                 tensor.normal_(0, tensor[0].numel() ** -0.5)
     return module
 

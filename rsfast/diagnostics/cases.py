@@ -13,12 +13,15 @@ from torch import Tensor, nn
 from rsfast import ops
 from rsfast.data.augment import Source, plan_mosaics
 from rsfast.models import create_model
-from rsfast.models.detector import STRIDES
-from rsfast.nn import EMA, MHSA, PFEM, ConvBNAct, FocalCIoULoss
+from rsfast.models.ssd import FOCAL_GAMMA, NEGATIVES_A_MATCH
+from rsfast.models.ssd.head import Head
+from rsfast.models.yolo import STRIDES
+from rsfast.nn import EMA, MHSA, PFEM, SAM, BoxLoss, ConvBNAct
 from rsfast.ops.attention.reference import merge_heads, unpack
+from rsfast.ops.box_loss.options import options_of, title_of
+from rsfast.ops.box_loss.reference import box_loss
 from rsfast.ops.detection_loss.predictions import BINS, BOX_WIDTH, Level
 from rsfast.ops.ema.reference import ema
-from rsfast.ops.focal_ciou.reference import focal_ciou
 from rsfast.ops.mosaic import padded_bands
 from rsfast.ops.pfem.reference import pfem_gate
 
@@ -75,6 +78,15 @@ def mhsa_case(shape: Shape, **targets: float) -> Case:
     return Case("MHSA", shape, partial(MHSA, shape[1]), partial(_maps, shape), plain, **targets)
 
 
+def sam_case(shape: Shape, **targets: float) -> Case:
+    def plain(m: SAM, x: Tensor) -> Tensor:
+        q, k = m.query_key(x).flatten(2).chunk(2, dim=1)
+        v = m.value5x5(m.value3x3(m.value(x))).flatten(2)
+        return x + m.gamma * ((q.mT @ k).softmax(2) @ v.mT).mT.reshape(x.shape)
+
+    return Case("SAM", shape, partial(SAM, shape[1]), partial(_maps, shape), plain, **targets)
+
+
 class PfemGate(nn.Module):
     """PFEM without its two convolutions."""
 
@@ -104,15 +116,18 @@ def pfem_gate_case(shape: Shape, **targets: float) -> Case:
     return Case("PFEM gate", shape, module, partial(_maps, shape, 3), _plain_gate, **targets)
 
 
-def focal_ciou_case(pairs: int, **targets: float) -> Case:
+def box_loss_case(kind: str, pairs: int, **targets: float) -> Case:
     def inputs() -> list[Tensor]:
         target = _boxes(pairs, 640)
         return [(target + 3 * torch.randn(pairs, 4)).requires_grad_(), target]
 
-    def plain(m: FocalCIoULoss, pred: Tensor, target: Tensor) -> Tensor:
-        return focal_ciou(pred, target, m.gamma, hard=True).mean()
+    def plain(m: BoxLoss, pred: Tensor, target: Tensor) -> Tensor:
+        return box_loss(pred, target, m.running_mean, *options_of(kind)).mean()
 
-    return Case("Focal-CIoU", (pairs, 4), FocalCIoULoss, inputs, plain, **targets)
+    return Case(title_of(kind), (pairs, 4), partial(BoxLoss, kind), inputs, plain, **targets)
+
+
+focal_ciou_case = partial(box_loss_case, "focal-ciou")
 
 
 def block_case(shape: Shape, out_channels: int, size: int, stride: int = 1) -> Case:
@@ -145,7 +160,7 @@ class DetectionLoss(nn.Module):
 
 
 def detection_loss_case(batch: int, boxes: int, imgsz: int) -> Case:
-    levels = [Level(stride, imgsz // stride, imgsz // stride) for stride in STRIDES]
+    levels = [Level(stride, imgsz // stride, imgsz // stride) for stride in STRIDES[1:]]
     cells = (batch, sum(level.height * level.width for level in levels))
 
     def inputs() -> list[Tensor]:
@@ -159,6 +174,42 @@ def detection_loss_case(batch: int, boxes: int, imgsz: int) -> Case:
         lambda: DetectionLoss(_targets(batch, boxes, imgsz), levels),
         inputs,
     )
+
+
+class MultiboxLoss(nn.Module):
+    """Of a head's offsets and logits, against fixed targets."""
+
+    targets: Tensor
+    priors: Tensor
+
+    def __init__(
+        self, targets: Tensor, priors: Tensor, gamma: float, negatives: int | None
+    ) -> None:
+        super().__init__()
+        self.gamma, self.negatives = gamma, negatives
+        self.register_buffer("targets", targets, persistent=False)
+        self.register_buffer("priors", priors, persistent=False)
+
+    def forward(self, offsets: Tensor, class_logits: Tensor) -> Tensor:
+        return ops.multibox_loss(
+            offsets, class_logits, self.priors, self.targets, self.gamma, self.negatives
+        )
+
+
+def multibox_loss_case(batch: int, boxes: int, *, focal: bool) -> Case:
+    """FESSD's loss or SSD's, on the 8,732 priors of a 300 px image."""
+    maps = [torch.empty(0, 0, side, side) for side in (38, 19, 10, 5, 3, 1)]
+    with torch.random.fork_rng(devices=[]):
+        priors = Head([1] * len(maps), 1).priors(maps, torch.float32)
+
+    def module() -> MultiboxLoss:
+        options = (FOCAL_GAMMA, None) if focal else (0.0, NEGATIVES_A_MATCH)
+        return MultiboxLoss(_targets(batch, boxes, 300), priors, *options)
+
+    def inputs() -> list[Tensor]:
+        return [torch.randn(batch, len(priors), n, requires_grad=True) for n in (4, 1 + CLASSES)]
+
+    return Case(f"Multibox loss, {'focal' if focal else 'mined'},", (batch, boxes), module, inputs)
 
 
 class Mosaics(nn.Module):
@@ -185,14 +236,19 @@ def mosaic_case(batch: int, bands: int, size: int) -> Case:
     return Case("Mosaic", (batch, bands, size, size), module, lambda: [0.5 + torch.rand(batch, 2)])
 
 
-def model_case(name: str, batch: int, imgsz: int, *, with_targets: bool) -> Case:
+def model_case(
+    name: str, batch: int, imgsz: int | None, *, with_targets: bool, backbone: str | None = None
+) -> Case:
     """With targets, 30 boxes an image, a detector gives its loss."""
-    shape = (batch, 3, imgsz, imgsz)
+    model = partial(create_model, name, CLASSES, backbone=backbone)
+    with torch.device("meta"):
+        side = imgsz or model().IMGSZ
+    shape = (batch, 3, side, side)
 
     def inputs() -> list[Tensor]:
-        return [torch.rand(shape), *([_targets(batch, 30, imgsz)] if with_targets else [])]
+        return [torch.rand(shape), *([_targets(batch, 30, side)] if with_targets else [])]
 
-    return Case(name, shape, partial(create_model, name, CLASSES), inputs)
+    return Case(f"{name} on {backbone}," if backbone else name, shape, model, inputs)
 
 
 TARGET_CASES = [
@@ -201,6 +257,8 @@ TARGET_CASES = [
     mhsa_case((16, 256, 20, 20), cpu_target=1.5, gpu_target=1.1),
     pfem_case((16, 32, 80, 80), cpu_target=1.4, gpu_target=1.5),
     pfem_gate_case((16, 32, 80, 80), cpu_target=3, gpu_target=2),
+    sam_case((4, 512, 38, 38), cpu_target=1, gpu_target=1),
+    sam_case((1, 512, 64, 64), cpu_target=1, gpu_target=1),
     focal_ciou_case(2_000, cpu_target=2, gpu_target=2),
     focal_ciou_case(200_000, cpu_target=5, gpu_target=2),
 ]
@@ -212,7 +270,9 @@ OTHER_CASES = [
     *map(mhsa_case, [(1, 256, 20, 20), (4, 256, 25, 25), (2, 256, 32, 32), (3, 96, 13, 37)]),
     *map(pfem_case, [(1, 128, 20, 20), (4, 128, 25, 25), (2, 64, 32, 32), (3, 24, 13, 37)]),
     pfem_case((1, 32, 160, 160)),
+    *map(sam_case, [(1, 512, 38, 38), (8, 128, 38, 38), (2, 64, 64, 64), (3, 96, 13, 37)]),
     *map(focal_ciou_case, [1, 37, 30_001]),
+    *(box_loss_case(kind, 2_000) for kind in ("giou", "diou", "siou", "wiou-v2", "wiou-v3")),
     block_case((1, 64, 40, 40), 64, 3),
     block_case((2, 48, 37, 53), 96, 3, 2),
     block_case((4, 320, 13, 13), 160, 1),

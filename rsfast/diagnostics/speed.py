@@ -25,7 +25,12 @@ class Setting:
 
 
 def plan(
-    model: str | None, batch: int, imgsz: int, device: torch.device, precision: str
+    model: str | None,
+    backbone: str | None,
+    batch: int,
+    imgsz: int | None,
+    device: torch.device,
+    precision: str,
 ) -> list[tuple[Case, Setting]]:
     """The ops at their target shapes, or a detector on one image and on a training batch."""
     if precision not in DTYPES:
@@ -34,8 +39,8 @@ def plan(
     if model is None:
         return [(case, training) for case in TARGET_CASES]
     return [
-        (model_case(model, 1, imgsz, with_targets=False), inference),
-        (model_case(model, batch, imgsz, with_targets=True), training),
+        (model_case(model, 1, imgsz, with_targets=False, backbone=backbone), inference),
+        (model_case(model, batch, imgsz, with_targets=True, backbone=backbone), training),
     ]
 
 

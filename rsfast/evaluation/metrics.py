@@ -1,6 +1,5 @@
 """Scores detections with faster-coco-eval."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rsfast.data import Sample
+from rsfast.data.dataset import plain_name
 from rsfast.inference import Detections
 
 
@@ -37,7 +37,7 @@ def score(found: Sequence[Detections], samples: Sequence[Sample], names: Sequenc
     require_boxes(samples)
     counts = np.bincount(np.concatenate([s.labels for s in samples]), minlength=len(names))
     cap = max(300, 3 * max(len(sample.labels) for sample in samples))  # never cuts a dense scene
-    category = {_plain(name): index for index, name in enumerate(names)}
+    category = {plain_name(name): index for index, name in enumerate(names)}
     truth = [
         _annotation(image, label, box)
         for image, sample in enumerate(samples)
@@ -46,7 +46,7 @@ def score(found: Sequence[Detections], samples: Sequence[Sample], names: Sequenc
     claims = []
     for image, detections in enumerate(found):
         for label, name in enumerate(detections.names):
-            if (index := category.get(_plain(name))) is not None:
+            if (index := category.get(plain_name(name))) is not None:
                 best = (detections.labels == label).nonzero()[:cap, 0]
                 pairs = zip(
                     detections.boxes[best].tolist(), detections.scores[best].tolist(), strict=True
@@ -77,15 +77,11 @@ def require_boxes(samples: Sequence[Sample]) -> None:
 
 
 def require_common_class(known: Sequence[str], names: Sequence[str]) -> None:
-    if not {*map(_plain, names)} & {*map(_plain, known)}:
+    if not {*map(plain_name, names)} & {*map(plain_name, known)}:
         raise ValueError(
             f"The model's classes ({', '.join(known)}) include none of the data's "
             f"({', '.join(names)})."
         )
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name).casefold()
 
 
 def _annotation(image: int, label: int, box: list[float], **extra: float) -> dict[str, Any]:

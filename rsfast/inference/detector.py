@@ -10,10 +10,11 @@ from torch import Tensor
 
 from rsfast.data.images import BANDS, PADDING, ImageSource, fit_long_side, read_image
 from rsfast.files import StrPath
-from rsfast.models.detector import STRIDES
 from rsfast.models.weights import Weights, load_weights
 from rsfast.ops import nms
 from rsfast.ops.devices import resolve_device
+
+IOU = 0.7
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,16 @@ class Detections:
 
 
 class Prepared(NamedTuple):
-    """An image as the model takes it: scaled, then padded to a multiple of the largest stride."""
+    """An image as the model takes it: scaled, then padded below and to the right."""
 
     pixels: np.ndarray  # uint8 (H, W, 4), as fit_long_side gives
     source_size: tuple[int, int]
     scaled_size: tuple[int, int]
+
+
+def check_thresholds(conf: float, iou: float = IOU) -> None:
+    if not (0 <= conf <= 1 and 0 <= iou <= 1):
+        raise ValueError(f"conf and iou must be between 0 and 1, not {conf} and {iou}.")
 
 
 class Detector:
@@ -50,13 +56,12 @@ class Detector:
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
-    def predict(self, source: ImageSource, conf: float = 0.25, iou: float = 0.7) -> Detections:
+    def predict(self, source: ImageSource, conf: float = 0.25, iou: float = IOU) -> Detections:
         """Find every object that scores above `conf`, in a path, a PIL image or a uint8 RGB array.
 
         Of two boxes of one class whose IoU exceeds `iou`, the worse is dropped.
         """
-        if not (0 <= conf <= 1 and 0 <= iou <= 1):
-            raise ValueError(f"conf and iou must be between 0 and 1, not {conf} and {iou}.")
+        check_thresholds(conf, iou)
         return self.detect([self.prepare(source)], conf, iou)[0]
 
     def prepare(self, source: ImageSource) -> Prepared:
@@ -64,20 +69,27 @@ class Detector:
         image = read_image(source)
         scaled = fit_long_side(image, self.imgsz)
         height, width, _ = scaled.shape
-        padded = np.full((*(n + -n % STRIDES[-1] for n in (height, width)), 4), PADDING, np.uint8)
+        padded = np.full((*map(self.model.padded, (height, width)), 4), PADDING, np.uint8)
         padded[:height, :width] = scaled
         return Prepared(padded, image.size, (width, height))
 
-    @torch.no_grad()
-    def detect(self, images: Sequence[Prepared], conf: float, iou: float = 0.7) -> list[Detections]:
-        """For images of one padded size, as one batch."""
+    def batch_of(self, images: Sequence[Prepared]) -> Tensor:
+        """The model's input, from images of one padded size."""
         pixels = torch.from_numpy(np.stack([image.pixels for image in images])).to(self.device)
-        outputs = self.model(pixels[..., :BANDS].permute(0, 3, 1, 2).float().div_(255)).cpu()
-        if not outputs.isfinite().all():
-            raise ValueError("The model's outputs are not finite, so its weights are damaged.")
-        return [self._select(*pair, conf, iou) for pair in zip(outputs, images, strict=True)]
+        return pixels[..., :BANDS].permute(0, 3, 1, 2).float().div_(255)
 
-    def _select(self, output: Tensor, image: Prepared, conf: float, iou: float) -> Detections:
+    @torch.no_grad()
+    def detect(self, images: Sequence[Prepared], conf: float, iou: float = IOU) -> list[Detections]:
+        """For images of one padded size, as one batch."""
+        outputs = self.model(self.batch_of(images)).cpu()
+        return [self.select(*pair, conf, iou)[0] for pair in zip(outputs, images, strict=True)]
+
+    def select(
+        self, output: Tensor, image: Prepared, conf: float, iou: float = IOU
+    ) -> tuple[Detections, Tensor]:
+        """The detections in one image's output, and the anchor that each comes from."""
+        if not output.isfinite().all():
+            raise ValueError("The model's outputs are not finite, so its weights are damaged.")
         scores, labels = output[4:].max(0)
         centres, sizes = output[:2].T, output[2:4].T
         limits = torch.tensor(image.source_size * 2, dtype=torch.float32)
@@ -87,7 +99,7 @@ class Detector:
         )
         found = ((scores > conf) & (boxes[:, 2:] > boxes[:, :2]).all(1)).nonzero()[:, 0]
         found = found[nms(boxes[found], scores[found], labels[found], iou)]
-        return Detections(boxes[found], scores[found], labels[found], self.names)
+        return Detections(boxes[found], scores[found], labels[found], self.names), found
 
 
 def load(weights: StrPath, device: str | int | torch.device | None = None) -> Detector:

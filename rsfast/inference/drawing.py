@@ -1,6 +1,7 @@
-"""Boxes drawn on an image."""
+"""Boxes and heat maps drawn on an image."""
 
-from PIL import Image, ImageColor, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw, ImageFont, ImageOps
+from torch import Tensor
 
 from rsfast.data.images import ImageSource, read_image
 from rsfast.inference.detector import Detections
@@ -21,3 +22,10 @@ def draw(source: ImageSource, found: Detections) -> Image.Image:
         pen.rectangle((x, y, x + width + 1, y + height + 1), fill=colour)
         pen.text((x + 1, y), text, fill="black", font=font)
     return image
+
+
+def draw_heat(source: ImageSource, heat: Tensor) -> Image.Image:
+    """A copy of the image under an (H, W) heat map in 0..1: dark blue, then red, then yellow."""
+    levels = Image.fromarray((heat * 255).round().byte().numpy())
+    colours = ImageOps.colorize(levels, black="#000050", mid="#ff2000", white="#ffff40")
+    return Image.blend(read_image(source), colours, 0.5)

@@ -8,14 +8,14 @@ from rsfast.inference.detector import Detections
 from rsfast.inference.drawing import draw
 
 
-def plan_pictures(source: Path, out: Path | None) -> list[tuple[Path, Path]]:
+def plan_pictures(source: Path, out: Path | None, command: str) -> list[tuple[Path, Path]]:
     """Each image in a file or folder, with its picture's path. No picture replaces an image."""
     if not source.exists():
         raise FileNotFoundError(f"There is no image or folder {source}.")
     images = list_files(source) if source.is_dir() else [source]
     if not images:
         raise ValueError(f"{source} holds no images ({', '.join(SUFFIXES)}).")
-    out = new_folder(Path("runs", "predict")) if out is None else out
+    out = new_folder(Path("runs", command)) if out is None else out
     if out.is_dir() or not out.suffix:
         names = (p.name if p.suffix.lower() in SUFFIXES else f"{p.name}.png" for p in images)
         pictures = [out / name for name in names]

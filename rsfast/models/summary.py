@@ -1,13 +1,16 @@
 """Parameter counts and GFLOPs."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from rsfast.models.detector import DetectionModel, create_model
+from rsfast.models import MODEL_NAMES, create_model
+from rsfast.models.architecture import variant_of
+from rsfast.models.ssd import SsdModel
 from rsfast.ops import use_backend
 
 
@@ -24,6 +27,9 @@ class Layer:
 class Summary:
     """For one image. A multiply-add counts as two operations."""
 
+    model: str
+    classes: int
+    imgsz: int
     parameters: int
     gflops: float  # convolutions and linear layers, as papers count
     attention_gflops: float  # attention's products, which papers leave out
@@ -34,13 +40,36 @@ def count_parameters(module: nn.Module) -> int:
     return sum(p.numel() for p in module.parameters())
 
 
-def summarise(model: DetectionModel, imgsz: int = 640) -> Summary:
-    """Count on the reference and on a copy without data, so no back end or device matters."""
-    if imgsz < 1:
+def blocks_of(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The layers with parameters that a model's backbone, neck and head are made of."""
+    for name, layer in module.named_children():
+        is_part = not path and name in ("backbone", "neck", "head")
+        if is_part or type(layer) in (nn.Sequential, nn.ModuleList):
+            yield from blocks_of(layer, f"{path}{name}.")
+        elif count_parameters(layer):
+            yield path + name, layer
+
+
+def summarise_all(classes: int, imgsz: int | None, backbone: str | None) -> list[Summary]:
+    """Every model that takes images of this size. `backbone` is for those that take one."""
+    return [
+        summarise(name, classes, imgsz, backbone if is_ssd else None)
+        for name in MODEL_NAMES
+        if not (is_ssd := variant_of(name).host == "ssd")
+        or (imgsz or SsdModel.IMGSZ) >= SsdModel.LEAST_SIDE
+    ]
+
+
+def summarise(
+    name: str, classes: int = 20, imgsz: int | None = None, backbone: str | None = None
+) -> Summary:
+    """Count on the reference and on a model without data, so no back end or device matters."""
+    if imgsz is not None and imgsz < 1:
         raise ValueError(f"imgsz must be at least 1, not {imgsz}.")
     with torch.device("meta"):
-        copy = create_model(**asdict(model.architecture)).eval()
-        images = torch.empty(1, model.architecture.in_channels, imgsz, imgsz)
+        model = create_model(name, classes, backbone=backbone).eval()
+        imgsz = imgsz or model.IMGSZ
+        images = torch.empty(1, 3, imgsz, imgsz)
     counter, layers = FlopCounterMode(display=False), list[Layer]()
 
     def counted() -> tuple[float, float]:
@@ -56,10 +85,8 @@ def summarise(model: DetectionModel, imgsz: int = 640) -> Summary:
 
         layer.register_forward_hook(hook)
 
-    depths = {"backbone": 2, "neck": 1, "attention": 0, "head": 2}
-    for name, layer in copy.named_modules():
-        if depths.get(name.split(".")[0]) == name.count(".") and count_parameters(layer):
-            record(name, layer)
+    for block in blocks_of(model):
+        record(*block)
     with use_backend("reference"), torch.no_grad(), counter:
-        copy(images)
-    return Summary(count_parameters(copy), *counted(), layers)
+        model(images)
+    return Summary(name, classes, imgsz, count_parameters(model), *counted(), layers)

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rsfast import ops
 from rsfast.files import StrPath
-from rsfast.models.detector import STRIDES, VARIANTS, WIDTHS, DetectionModel, create_model
-from rsfast.models.head import Head
+from rsfast.models import DetectionModel, create_model
 from rsfast.models.pickles import read_inertly
+from rsfast.models.yolo import STRIDES
+from rsfast.models.yolo.head import Head
+from rsfast.models.yolo.hosts import NANO
 from rsfast.nn import SPPF, Bottleneck, ConvBNAct
 
 # YOLOv8's numbered layers before its head. A number stands for a concatenation with that layer.
@@ -26,20 +27,13 @@ LAYERS: list[str | int | None] = [
 ]
 POOL, FINE, MIDDLE = map(LAYERS.index, ("backbone.coarse.2", "neck.fine", "neck.middle"))
 # Where the two libraries' names differ.
-THEIR_KINDS = {"ConvBNAct": "Conv", "ConvBN": "Conv", "Head": "Detect", "Branch": "Sequential"}
+THEIR_KINDS = {"ConvBNAct": "Conv", "Head": "Detect", "Branch": "Sequential"}
 THEIR_LAYERS = {"boxes": "cv2", "classes": "cv3"}
 SETTINGS = ("stride", "padding", "dilation", "groups", "eps", "heads", "residual")
 
 
 class Mismatch(Exception):
     pass
-
-
-class ConvBN(ConvBNAct):
-    """Early 8.4 releases built the first block of YOLOv8's SPPF without its activation."""
-
-    def forward(self, x: Tensor, *_: Any, **__: Any) -> Tensor:
-        return ops.norm_act(ops.convolution(x, self.conv), self.bn, activation="identity")
 
 
 def read_checkpoint(path: StrPath) -> tuple[DetectionModel, tuple[str, ...], int]:
@@ -107,15 +101,16 @@ def _empty_model(layers: list[Any], classes: int, esha: bool) -> DetectionModel:
     for number, kind in ((0, "Conv"), (POOL, "SPPF"), (FINE, "C2f"), (len(layers) - 1, "Detect")):
         _expect(f"layer {number}", "class", _kind(layers[number]), kind)
     pfem = "pfem" in _children(layers[FINE]._modules["m"])[0]._modules
-    name = next(name for name, v in VARIANTS.items() if (v.pfem, v.esha) == (pfem, esha))
+    name = "rs-featfusenet" if pfem and esha else "yolov8n" + "-esha" * esha + "-pfem" * pfem
     bands = layers[0]._modules["conv"].in_channels
     # Fine-tuning there keeps the class branch as wide as it was, whatever the new classes.
     class_width = _children(_children(layers[-1]._modules["cv3"])[0])[-1].in_channels
     with torch.device("meta"):
         model = create_model(name, classes, bands, esha_residual=not esha or layers[-2].residual)
-        model.head = Head(WIDTHS, STRIDES, classes, class_width)
-        if _kind(layers[POOL]._modules["cv1"]._modules["act"]) == "Identity":
-            model.backbone.coarse[-1].cv1 = ConvBN(WIDTHS[-1], WIDTHS[-1] // 2)
+        model.head = Head(NANO[1:], STRIDES[1:], classes, class_width)
+    # Early 8.4 releases built the first block of YOLOv8's SPPF without its activation.
+    if _kind(layers[POOL]._modules["cv1"]._modules["act"]) == "Identity":
+        model.get_submodule("backbone.coarse.2.cv1").activation = "identity"  # type: ignore[assignment]
     return model
 
 
@@ -150,7 +145,7 @@ def _compare(own: nn.Module, theirs: Any, place: str) -> None:
     elif isinstance(own, ConvBNAct):
         if "bn" not in theirs._modules:
             raise Mismatch("fuse() has folded its batch norms away")
-        activation = "Identity" if isinstance(own, ConvBN) else "SiLU"
+        activation = "Identity" if own.activation == "identity" else "SiLU"
         _expect(place, "activation", _kind(theirs._modules["act"]), activation)
     elif isinstance(own, Bottleneck):
         _expect(place, "shortcut", theirs.add, own.shortcut)

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from rsfast.files import StrPath, write_atomically
-from rsfast.models.detector import DetectionModel, create_model
+from rsfast.models import DetectionModel, create_model
 from rsfast.models.pickles import is_torch_file
 from rsfast.models.ultralytics_checkpoints import read_checkpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # format 1 lacks the architecture's backbone and loss, which then are the name's
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
-"""The attention blocks of RS-FeatFuseNet. Each maps (B, C, H, W) to (B, C, H, W)."""
+"""The attention blocks of RS-FeatFuseNet and FESSD. Each maps (B, C, H, W) to (B, C, H, W)."""
 
+import torch
 from torch import Tensor, nn
 
 from rsfast import ops
+from rsfast.ops.layout import memory_format
 
 
 def _check_split(channels: int, parts: int, name: str) -> None:
@@ -72,3 +74,30 @@ class ESHA(nn.Module):
 
     def extra_repr(self) -> str:
         return f"residual={self.residual}"
+
+
+class SAM(nn.Module):
+    """Unscaled self-attention over all positions, added with a weight `gamma` that starts at 0.
+
+    Queries and keys have an eighth of the channels. Values pass depthwise 3x3 and 5x5 convolutions.
+    """
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        _check_split(channels, 1, "head")
+        self.query_key = nn.Conv2d(channels, 2 * max(1, channels // 8), 1)
+        self.value = nn.Conv2d(channels, channels, 1)
+        self.value3x3 = nn.Conv2d(channels, channels, 3, padding=1, groups=channels)
+        self.value5x5 = nn.Conv2d(channels, channels, 5, padding=2, groups=channels)
+        self.gamma = nn.Parameter(torch.zeros(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        value = x
+        for conv in (self.value, self.value3x3, self.value5x5):
+            value = ops.convolution(value, conv)
+        parts = [ops.convolution(x, self.query_key), value]
+        tokens = torch.cat([part.permute(0, 2, 3, 1) for part in parts], dim=3).flatten(1, 2)
+        attended = ops.attention(tokens, 1, value_channels=value.shape[1], scale=1.0)
+        attended = attended.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
+        y = torch.addcmul(x, attended, self.gamma.to(x.dtype))
+        return y.contiguous(memory_format=memory_format(x))

@@ -11,34 +11,85 @@ from rsfast.ops.concatenation import Concatenation, Slot, fork, runs_eagerly
 
 
 class ConvBNAct(nn.Module):
-    """Convolution without bias, batch norm and SiLU. Padding keeps the size at stride 1.
+    """Convolution without bias, batch norm and an activation of ops.norm_act.
 
-    A call may pass a `residual` to add to the result. `into` is for the blocks below.
+    Padding keeps the size at stride 1. A call may pass a `residual` to add to the result. `into` is
+    for rsfast's blocks.
     """
 
+    activation = "silu"
+
     def __init__(
-        self, in_channels: int, out_channels: int, kernel_size: int = 1, stride: int = 1
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int, int] = 1,
+        stride: int = 1,
+        *,
+        groups: int = 1,
+        dilation: int = 1,
+        activation: str = activation,
     ) -> None:
         super().__init__()
+        height, width = (kernel_size,) * 2 if isinstance(kernel_size, int) else kernel_size
+        padding = (dilation * (height // 2), dilation * (width // 2))
         self.conv = nn.Conv2d(
-            in_channels, out_channels, kernel_size, stride, kernel_size // 2, bias=False
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias=False
         )
         self.bn = nn.BatchNorm2d(out_channels, eps=1e-3, momentum=0.03)
+        self.activation = activation
 
     def forward(
-        self, x: Tensor, residual: Tensor | None = None, *, into: Slot | None = None
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        *,
+        residual_first: bool = False,
+        into: Slot | None = None,
     ) -> Tensor:
-        return ops.norm_act(ops.convolution(x, self.conv), self.bn, residual, into=into)
+        x = ops.convolution(x, self.conv)
+        return ops.norm_act(
+            x,
+            self.bn,
+            residual,
+            activation=self.activation,
+            residual_first=residual_first,
+            into=into,
+        )
+
+    def extra_repr(self) -> str:
+        return self.activation
+
+
+class Conv(nn.Module):
+    """A convolution with bias, then a ReLU if `relu`."""
+
+    def __init__(self, conv: nn.Conv2d, *, relu: bool = False) -> None:
+        super().__init__()
+        self.conv, self.relu = conv, relu
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = ops.convolution(x, self.conv)
+        # A hook may have kept y.
+        return F.relu(y, inplace=is_plain(self.conv, nn.Conv2d)) if self.relu else y
+
+    def extra_repr(self) -> str:
+        return "relu" if self.relu else ""
 
 
 class Bottleneck(nn.Module):
-    """Two 3x3 blocks, after a PFEM if `pfem`, and added to the input if `shortcut`."""
+    """Two 3x3 blocks, after a PFEM if `pfem`, and added to the input if `shortcut`.
 
-    def __init__(self, channels: int, shortcut: bool = False, *, pfem: bool = False) -> None:
+    In YOLOv5, the first block's `first_size` is 1.
+    """
+
+    def __init__(
+        self, channels: int, shortcut: bool = False, *, pfem: bool = False, first_size: int = 3
+    ) -> None:
         super().__init__()
         self.shortcut = shortcut
         self.pfem = PFEM(channels) if pfem else nn.Identity()
-        self.cv1 = ConvBNAct(channels, channels, 3)
+        self.cv1 = ConvBNAct(channels, channels, first_size)
         self.cv2 = ConvBNAct(channels, channels, 3)
 
     def forward(self, x: Tensor, *, into: Slot | None = None) -> Tensor:
@@ -71,7 +122,7 @@ class C2f(nn.Module):
         self.m = nn.ModuleList(Bottleneck(half, shortcut, pfem=pfem) for _ in range(depth))
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (runs_eagerly(x) and _is_sealed(self)):
+        if not (runs_eagerly(x) and is_sealed(self)):
             maps = list(self.cv1(x).chunk(2, dim=1))
             for bottleneck in self.m:
                 maps.append(bottleneck(maps[-1]))
@@ -90,10 +141,10 @@ class C2f(nn.Module):
 _SEALED = {ConvBNAct, Bottleneck, PFEM, nn.Conv2d, nn.BatchNorm2d, nn.ModuleList, nn.Identity}
 
 
-def _is_sealed(block: nn.Module) -> bool:
+def is_sealed(block: nn.Module) -> bool:
     """Whether only known layers, and no hook, can see the maps inside a block."""
     return all(
-        type(layer) in _SEALED and is_plain(layer, type(layer)) and _is_sealed(layer)
+        type(layer) in _SEALED and is_plain(layer, type(layer)) and is_sealed(layer)
         for layer in block._modules.values()
         if layer is not None
     )

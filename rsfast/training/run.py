@@ -4,7 +4,7 @@ import csv
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, astuple, dataclass, fields, replace
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from statistics import fmean
 
@@ -18,17 +18,13 @@ from rsfast.data.pool import CPU_BUDGET
 from rsfast.evaluation import Metrics, Validation
 from rsfast.files import StrPath, new_folder
 from rsfast.inference import Detector
-from rsfast.models import DetectionModel, create_model
-from rsfast.models.detector import LOSS_NAMES
-from rsfast.models.pickles import is_torch_file
-from rsfast.models.weights import Weights, copy_fitting_tensors, load_weights, save_weights
+from rsfast.models.weights import Weights, save_weights
 from rsfast.ops.devices import DTYPES, describe, resolve_device, seeded, training_dtype
 from rsfast.ops.tuning import keeping_freed_memory
+from rsfast.training.start import initial_model
 from rsfast.training.trainer import Trainer
 
 BEST, LAST, HISTORY = "best.safetensors", "last.safetensors", "metrics.csv"
-DEFAULT_MODEL = "rs-featfusenet"
-SIZES = range(64, 8193, 32)
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class Epoch:
     epoch: int
     box: float
     cls: float
-    dfl: float
+    dfl: float | None  # ssd and fessd have none
     map50: float
     map50_95: float
     seconds: float
@@ -59,7 +55,12 @@ def train(
     epochs: int = 100,
     *,
     weights: StrPath | None = None,
-    imgsz: int = 640,
+    backbone: str | None = None,
+    pretrained: bool = False,
+    box_loss: str | None = None,
+    gamma: float | None = None,
+    focus: str | None = None,
+    imgsz: int | None = None,
     batch: int = 16,
     device: str | int | torch.device | None = None,
     precision: str = "auto",
@@ -73,18 +74,17 @@ def train(
     """Train a detector on a folder of labelled images.
 
     `weights` to start from are rsfast's, or an Ultralytics checkpoint of YOLOv8n. `model` defaults
-    to that of rsfast's weights, or else to "rs-featfusenet". `precision` "auto" is the narrowest
-    that the hardware has. `cache` is the GB of decoded images to keep on the device. `graphs`
-    replays each step on a GPU from a CUDA graph. `out` defaults to a new folder under runs/.
-    Training ends early after an epoch for which `until` is true.
+    to that of rsfast's weights, or else to "rs-featfusenet". `backbone` to `focus` are those of
+    `create_model`. `imgsz` defaults to 640, or to 300 for ssd and fessd. `precision` "auto" is the
+    narrowest that the hardware has. `cache` is the GB of decoded images to keep on the device.
+    `graphs` replays each step on a GPU from a CUDA graph. `out` defaults to a new folder under
+    runs/. Training ends early after an epoch for which `until` is true.
     """
     for name, value, least in (("epochs", epochs, 1), ("batch", batch, 1), ("seed", seed, 0)):
         if value < least:
             raise ValueError(f"{name} must be at least {least}, not {value}.")
     if cache is not None and not 0 <= cache < math.inf:
         raise ValueError(f"cache must be a number of GB, 0 or more, not {cache}.")
-    if imgsz not in SIZES:
-        raise ValueError(f"imgsz must be a multiple of 32 from 64 to {SIZES[-1]}, not {imgsz}.")
     where = resolve_device(device)
     dtype = training_dtype(where) if precision == "auto" else DTYPES.get(precision)
     if dtype is None:
@@ -95,7 +95,12 @@ def train(
     dataset = open_dataset(data)
     dataset.warn_of_problems()
     train_samples, val_samples = dataset.train_and_val()
-    network = _initial_model(model, weights, len(dataset.names), seed, console).place(where)
+    chosen = {"backbone": backbone, "box_loss": box_loss, "gamma": gamma, "focus": focus}
+    with seeded(seed):
+        network = initial_model(
+            model, len(dataset.names), weights, pretrained, chosen, console.print
+        )
+    imgsz = network.place(where).training_size(imgsz)
 
     budget = None if cache is None else int(cache * 2**30)
     batches = TrainingBatches(train_samples, imgsz, batch, seed, where, dtype, budget)
@@ -128,33 +133,24 @@ def train(
             if best is None or metrics.map50_95 >= best.map50_95:
                 best = metrics
                 save_weights(averaged, folder / BEST)
-            box, cls, dfl = (fmean(step[term] for step in losses) for term in LOSS_NAMES)
+            means = {term: fmean(step[term] for step in losses) for term in network.LOSS_NAMES}
             seconds = time.perf_counter() - start
-            history.append(Epoch(number, box, cls, dfl, metrics.map50, metrics.map50_95, seconds))
+            history.append(
+                Epoch(
+                    number,
+                    means["box"],
+                    means["cls"],
+                    means.get("dfl"),
+                    metrics.map50,
+                    metrics.map50_95,
+                    seconds,
+                )
+            )
             _record(history[-1], epochs, folder, console)
             if until is not None and until(history[-1]):
                 break
     assert best is not None
     return TrainingResult(folder, folder / BEST, folder / LAST, best, history)
-
-
-def _initial_model(
-    name: str | None, weights: StrPath | None, classes: int, seed: int, console: Console
-) -> DetectionModel:
-    source = None if weights is None else load_weights(weights).model
-    if weights is not None and is_torch_file(weights):
-        name = name or DEFAULT_MODEL
-    with seeded(seed):
-        if source is None:
-            return create_model(name or DEFAULT_MODEL, classes)
-        start = source.architecture
-        model = create_model(
-            **asdict(replace(start, name=name or start.name, num_classes=classes, in_channels=3))
-        )
-    if fresh := copy_fitting_tensors(source, model):
-        layers = dict.fromkeys(tensor.rpartition(".")[0] for tensor in fresh)
-        console.print(f"{weights} has nothing that fits these layers: {', '.join(layers)}.")
-    return model
 
 
 def _run_folder(out: StrPath | None) -> Path:
@@ -170,9 +166,10 @@ def _run_folder(out: StrPath | None) -> Path:
 def _record(epoch: Epoch, epochs: int, folder: Path, console: Console) -> None:
     with (folder / HISTORY).open("a", newline="") as file:
         header = [[field.name for field in fields(epoch)]] if epoch.epoch == 1 else []
-        csv.writer(file).writerows([*header, [round(value, 5) for value in astuple(epoch)]])
+        csv.writer(file).writerows([*header, [v and round(v, 5) for v in astuple(epoch)]])
+    dfl = "" if epoch.dfl is None else f"dfl {epoch.dfl:.3f}  "
     console.print(
         f"epoch {epoch.epoch:>{len(str(epochs))}}/{epochs}  "
-        f"box {epoch.box:.3f}  cls {epoch.cls:.3f}  dfl {epoch.dfl:.3f}  "
+        f"box {epoch.box:.3f}  cls {epoch.cls:.3f}  {dfl}"
         f"mAP50 {epoch.map50:.3f}  mAP50-95 {epoch.map50_95:.3f}  {epoch.seconds:.0f} s"
     )

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from rsfast.models import DetectionModel
-from rsfast.models.detector import LOSS_NAMES
 from rsfast.ops.backend import current_backend
 from rsfast.training.gradients import Gradients
 from rsfast.training.graphs import CudaCapture, ReplayedGradients
 
-LEARNING_RATE, FINAL_SHARE, WEIGHT_DECAY, LARGEST_GRADIENT = 2e-3, 0.02, 0.02, 10.0
+FINAL_SHARE, WEIGHT_DECAY, LARGEST_GRADIENT = 0.02, 0.02, 10.0
 STEPS_A_GPU_READ = 32  # reading the losses waits for the GPU, and leaves it idle
 
 
@@ -27,11 +26,12 @@ class Trainer:
         self.average = copy.deepcopy(model).eval().requires_grad_(False)
         self.parameters = list(model.parameters())
         self.device = self.parameters[0].device
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in self.parameters if p.dim() > 1], "weight_decay": WEIGHT_DECAY},
-            {"params": [p for p in self.parameters if p.dim() <= 1], "weight_decay": 0.0},
-        ]
-        self.optimiser = torch.optim.AdamW(groups, LEARNING_RATE, fused=True)
+        groups: list[dict[str, Any]] = []
+        for parameters, rate in model.learning_rates():
+            for decay, is_matrix in ((WEIGHT_DECAY, True), (0.0, False)):
+                members = [p for p in parameters if (p.dim() > 1) is is_matrix]
+                groups.append({"params": members, "weight_decay": decay, "peak_lr": rate})
+        self.optimiser = torch.optim.AdamW(groups, fused=True)
         # The losses are means, and their gradients start large: more would waste steps on overflow.
         self.scaler = torch.GradScaler(self.device.type, 2.0**10, enabled=dtype is torch.float16)
         eager = Gradients(model, dtype, self.scaler)
@@ -56,7 +56,7 @@ class Trainer:
                         f"The loss or its gradient is not finite at step {number}. "
                         "The weights saved so far are sound."
                     )
-                yield dict(zip(LOSS_NAMES, values, strict=False))
+                yield dict(zip(self.model.LOSS_NAMES, values, strict=False))
 
     def step(self, images: Tensor, targets: Tensor) -> Tensor:
         """Returns the losses, then the gradient's norm, and reads nothing on the host."""
@@ -68,7 +68,7 @@ class Trainer:
         warm_up = min(1.0, self.taken / min(300, max(1, self.steps // 10)))
         decay = 1 - (1 - FINAL_SHARE) * (self.taken - 1) / self.steps
         for group in self.optimiser.param_groups:
-            group["lr"] = LEARNING_RATE * warm_up * decay
+            group["lr"] = group["peak_lr"] * warm_up * decay
         self.scaler.step(self.optimiser)
         self.scaler.update()
         # The average reaches back over about a twentieth of the steps so far.

@@ -1,4 +1,4 @@
-"""With the same weights, yolov8n gives Ultralytics' outputs, loss and gradients."""
+"""With the same weights, the hosts give Ultralytics' outputs, loss and gradients."""
 
 from types import SimpleNamespace
 
@@ -7,13 +7,24 @@ import torch
 
 import rsfast
 from rsfast.diagnostics.accuracy import relative_error
+from rsfast.models import architecture
 from tests.models.helpers import random_targets
 
 CLASSES, BATCH, HEIGHT, WIDTH = 5, 3, 192, 224
 
 
-def their_model(ultralytics, classes=CLASSES):
-    model = ultralytics.nn.tasks.DetectionModel("yolov8n.yaml", nc=classes, verbose=False)
+HOSTS = {
+    "yolov8n": "yolov8n",
+    "yolov5n": "yolov5n",
+    "yolov3-tiny": "yolov3-tiny",
+    "ghostnet": "yolov8n-ghost",
+    "rs-featfusenet-s": "yolov8s",
+    "rs-featfusenet-p2": "yolov8n-p2",
+}
+
+
+def their_model(ultralytics, classes=CLASSES, name="yolov8n"):
+    model = ultralytics.nn.tasks.DetectionModel(f"{name}.yaml", nc=classes, verbose=False)
     model.args = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5)
     return model
 
@@ -24,8 +35,16 @@ def tensors_of(model):
 
 
 @pytest.fixture
-def pair(ultralytics):
-    theirs, ours = their_model(ultralytics), rsfast.create_model("yolov8n", CLASSES)
+def name():
+    return "yolov8n"
+
+
+@pytest.fixture
+def pair(ultralytics, name, monkeypatch):
+    bare = architecture.Variant(architecture.variant_of(name).host, frozenset())
+    monkeypatch.setattr(architecture, "variant_of", lambda _: bare)
+    theirs = their_model(ultralytics, name=HOSTS[name])
+    ours = rsfast.create_model(name, CLASSES, box_loss="ciou")
     with torch.no_grad():
         for branch in theirs.model[-1].cv2:  # boxes of a trained model's sizes, so that many match
             branch[-1].bias.copy_(-0.7 * torch.arange(16.0).repeat(4))
@@ -37,6 +56,7 @@ def pair(ultralytics):
     return theirs, ours
 
 
+@pytest.mark.parametrize("name", HOSTS)
 def test_outputs(pair):
     images = torch.rand(BATCH, 3, HEIGHT, WIDTH)
     for model in pair:  # running statistics of these images, or they would hardly matter
@@ -51,7 +71,14 @@ def test_outputs(pair):
 
 
 @pytest.mark.parametrize(
-    ("count", "sides"), [(0, (2, 90)), (12, (20, 120)), (60, (2, 20)), (150, (2, 90))]
+    ("name", "count", "sides"),
+    [
+        *(
+            ("yolov8n", *case)
+            for case in [(0, (2, 90)), (12, (20, 120)), (60, (2, 20)), (150, (2, 90))]
+        ),
+        *((name, 40, (2, 90)) for name in list(HOSTS)[1:]),
+    ],
 )
 def test_loss_and_gradients(pair, count, sides):
     theirs, ours = pair

@@ -5,7 +5,20 @@ from torch import nn
 from rsfast import ops
 from rsfast.diagnostics.accuracy import errors, randomise
 from rsfast.diagnostics.cases import FORMATS, laid_out
-from rsfast.nn import EMA, ESHA, MHSA, PFEM, C2f, ConvBNAct, FocalCIoULoss
+from rsfast.nn import (
+    DFE,
+    EMA,
+    ESHA,
+    FPAM,
+    MHSA,
+    PFEM,
+    SAM,
+    SFE,
+    BoxLoss,
+    C2f,
+    ConvBNAct,
+    FocalCIoULoss,
+)
 from rsfast.ops.convolution import choice
 
 every_dtype = pytest.mark.parametrize(
@@ -24,7 +37,12 @@ MODULES = {
     **BLOCKS,
     "ESHA": lambda: ESHA(CHANNELS, 2, factor=2),
     "C2f": lambda: C2f(CHANNELS, CHANNELS, 2, shortcut=True),
+    "SAM": lambda: SAM(CHANNELS),
+    "SFE": lambda: SFE(CHANNELS),
+    "DFE": lambda: DFE(CHANNELS, 2),
+    "FPAM": lambda: FPAM(CHANNELS),
     "loss": FocalCIoULoss,
+    "wise loss": lambda: BoxLoss("wiou-v3"),
 }
 every_block = pytest.mark.parametrize("name", BLOCKS)
 every_module = pytest.mark.parametrize("name", MODULES)
@@ -71,7 +89,7 @@ def random_boxes(count, device="cpu", dtype=torch.float32):
 
 
 def inputs_for(name, device, shape=(2, CHANNELS, 5, 7)):
-    if name == "loss":
+    if name.endswith("loss"):
         return [random_boxes(shape[2] * shape[3], device) for _ in range(2)]
     return [random_map(shape, device)]
 

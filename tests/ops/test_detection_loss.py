@@ -10,10 +10,12 @@ import rsfast
 from rsfast import ops
 from rsfast.diagnostics.accuracy import results
 from rsfast.diagnostics.cases import DetectionLoss
+from rsfast.nn import BoxLoss
 from rsfast.ops import kernels
+from rsfast.ops.box_loss.options import BOX_LOSSES
 from rsfast.ops.detection_loss import _backward, _forward
 from rsfast.ops.detection_loss.assignment import _candidates, assign
-from rsfast.ops.detection_loss.predictions import Level, Predictions
+from rsfast.ops.detection_loss.predictions import Level, Predictions, decode_boxes
 from tests.models.helpers import random_targets
 from tests.ops.helpers import Call, assert_accurate, assert_same_results, every_dtype
 
@@ -38,7 +40,11 @@ def owners(logits, targets, backend):
     """Each anchor's row of the targets, or -1."""
     if backend == "fused":
         sizes = [size for level in LEVELS for size in level]
-        return _forward(*logits, targets.to(logits[0].device), sizes, 0.0, True)[2].flatten().cpu()
+        return (
+            _forward(*logits, targets.to(logits[0].device), None, sizes, 0.0, "ciou", 0.0, True)[2]
+            .flatten()
+            .cpu()
+        )
     predictions = Predictions(*(t.cpu() for t in logits), LEVELS)
     cell, box, _ = assign(predictions, *targets[:, :2].long().T, targets[:, 2:])
     return torch.full(logits[0].shape[:2], -1).flatten().index_put((cell,), box)
@@ -106,6 +112,40 @@ def test_other_levels_and_the_other_focus(native_device, strides):
     assert_accurate(module, *random_logits(2, 5, native_device, levels=levels))
 
 
+@every_dtype
+@pytest.mark.parametrize("kind", BOX_LOSSES)
+@pytest.mark.parametrize("boxes", [0, 60])
+def test_every_box_loss(native_device, dtype, kind, boxes):
+    """WIoU's running mean is among the results."""
+    targets = random_targets(boxes, 3, 4, EXTENT).to(native_device)
+
+    def loss(box, *logits):
+        options = {"box_loss": kind, "running_mean": box.running_mean, "momentum": 0.3}
+        return ops.detection_loss(*logits, LEVELS, targets, **options)
+
+    assert_accurate(
+        Call(BoxLoss(kind), loss).to(native_device), *random_logits(3, 4, native_device, dtype)
+    )
+
+
+@pytest.mark.parametrize("backend", ["fused", "reference"])
+def test_the_box_term_is_the_box_loss_of_the_assigned_pairs(any_device, backend):
+    logits, targets = (
+        random_logits(2, 3, any_device),
+        random_targets(30, 2, 3, EXTENT).to(any_device),
+    )
+    predictions = Predictions(*logits, LEVELS)
+    cell, box, score = assign(predictions, *targets[:, :2].long().T, targets[:, 2:])
+    predicted = decode_boxes(logits[0], *predictions.anchors()).flatten(0, 1)[cell]
+    for kind in BOX_LOSSES:
+        with rsfast.use_backend(backend):
+            found = ops.detection_loss(*logits, LEVELS, targets, box_loss=kind)[0]
+        pairs = ops.box_loss(predicted, targets[box, 2:], kind)
+        torch.testing.assert_close(
+            found, 7.5 * (score * pairs).sum() / score.sum(), rtol=1e-4, atol=0
+        )
+
+
 def test_strided_logits_and_boxes_without_area(native_device):
     targets = random_targets(20, 2, 5, EXTENT)
     targets[:5, 4:] = targets[:5, 2:4]
@@ -162,7 +202,7 @@ def test_memory_does_not_follow_batch_x_boxes_x_anchors():
 def test_opcheck(any_device):
     logits = [t.requires_grad_() for t in random_logits(2, 3, any_device)]
     targets, sizes = random_targets(9, 2, 3, EXTENT).to(any_device), [n for x in LEVELS for n in x]
-    inputs, options = (*logits, targets), (sizes, 0.5, True)
+    inputs, options = (*logits, targets, targets.new_ones(())), (sizes, 0.1, "wiou-v2", 0.5, True)
     losses, *saved = _forward(*inputs, *options)
     detached = (t.detach() for t in inputs)
     calls = {_forward: (*inputs, *options), _backward: (losses, *detached, *saved, *options)}

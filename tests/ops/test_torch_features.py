@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torch._dynamo.testing
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
@@ -49,7 +50,8 @@ def test_compile_with_free_sizes(any_device, name, launches):
     compiled = torch.compile(lambda m, *xs: m(*xs), backend=counter, fullgraph=True, dynamic=True)
     module = Call(build(name, any_device), lambda m, *xs: m(*xs))
     compilations = set()
-    for size in range(5, 9):
+    least = 33 if name == "FPAM" else 5  # torch compiles anew for a side of 1
+    for size in range(least, least + 4):
         inputs = inputs_for(name, any_device, (3, CHANNELS, size, size + 9))
         found = results(Call(module.inner, compiled), inputs, "fused")
         expected = results(module, inputs, "fused")

@@ -14,7 +14,9 @@ from PIL import Image
 import rsfast
 from rsfast.cli import main
 from rsfast.data import Sample, open_dataset
+from rsfast.data.synthetic import write_scenes
 from rsfast.evaluation import Validation
+from rsfast.models import MODEL_NAMES
 
 pytestmark = pytest.mark.xdist_group("trained")
 
@@ -109,12 +111,61 @@ def test_train_prints_json_alone_on_stdout(run, scenes):
     assert "epoch 1/1" in err
 
 
+def test_fessd_goes_through_every_command(run, tmp_path):
+    write_scenes(tmp_path / "few", 5, 96)
+    arguments = ("--model", "fessd", "--backbone", "resnet18", "--gamma", 1.5, "--epochs", 1)
+    status, out, err = run("train", "few", *arguments, "--json")
+    result, best = json.loads(out), "runs/train/best.safetensors"
+    assert (status, result["history"][0]["dfl"], "dfl" in err) == (0, None, False)
+    detector = rsfast.load(best)
+    assert (detector.imgsz, detector.model.architecture.gamma) == (300, 1.5)
+    metrics = json.loads(run("val", "few", "--weights", best, "--split", "val", "--json")[1])
+    assert metrics["map50"] == pytest.approx(result["metrics"]["map50"])
+    Image.effect_noise((500, 120), 50).save("strip.png")
+    for command in ("predict", "explain"):
+        assert run(command, "strip.png", "--weights", best)[0] == 0
+        assert Image.open(f"runs/{command}/strip.png").size == (500, 120)
+    run("train", "few", "--weights", best, "--model", "ssd-sam", "--epochs", 1, "--out", "next")
+    assert rsfast.load("next/best.safetensors").model.architecture.backbone == "resnet18"
+
+
+def test_the_heat_is_on_the_objects_of_the_class_that_is_explained(trained, held_out):
+    detector, shares = rsfast.load(trained.best), []
+    for sample in held_out[:12]:
+        name = detector.names[sample.labels[0]]
+        explanation = rsfast.explain(detector, sample.image, name=name.upper())
+        assert {found for *_, found in explanation.found.rows()} == {name}
+        inside = torch.zeros_like(explanation.heat, dtype=torch.bool)
+        for x1, y1, x2, y2 in explanation.found.boxes.round().int().tolist():
+            inside[y1:y2, x1:x2] = True
+        shares.append(explanation.heat[inside].mean() / explanation.heat.mean())
+    assert torch.stack(shares).median() > 2
+
+
+def test_explain_draws_the_heat_and_names_a_mistake(run, trained, held_out):
+    arguments = ("explain", held_out[0].image, "--weights", trained.best, "--out", "heat.png")
+    status, out, _ = run(*arguments, "--layer", "neck.fine", "--json")
+    found = rsfast.load(trained.best).predict(held_out[0].image)
+    assert (status, len(json.loads(out)[0]["detections"])) == (0, len(found))
+    before, after = (np.asarray(Image.open(p), float) for p in (held_out[0].image, "heat.png"))
+    assert np.abs(after - before).mean() > 20
+    assert "Is it neck.fine?" in run(*arguments, "--layer", "neck.fin")[2]
+    assert "storage tank" in run(*arguments, "--class", "cat")[2]
+
+
+def test_info_lists_every_model(run):
+    listed = {row["model"]: row for row in json.loads(run("info", "--classes", 7, "--json")[1])}
+    assert tuple(listed) == MODEL_NAMES
+    assert (listed["fessd"]["imgsz"], listed["ghostnet"]["imgsz"]) == (300, 640)
+    assert "neck.0.fpam" in run("info", "fessd", "--backbone", "resnet18")[1]
+
+
 def test_info_check_and_bench(run):
     info = json.loads(run("info", "yolov8n", "--classes", 20, "--json")[1])
     assert (info["parameters"], round(info["gflops"], 2)) == (3_014_732, 8.10)
     assert "8.72 GFLOPs" in run("info", "rs-featfusenet")[1]
     status, out, _ = run("check")
-    assert (status, out.count(" ok")) == (0, 24)
+    assert (status, out.count(" ok")) == (0, 39)
     bench = json.loads(
         run("bench", "rs-featfusenet", "--imgsz", 64, "--batch", 2, "--seconds", 0, "--json")[1]
     )

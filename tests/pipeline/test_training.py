@@ -86,6 +86,23 @@ def test_starting_from_weights(scenes, tmp_path, capsys):
     assert "attention.mhsa.qkv" in capsys.readouterr().err
 
 
+def test_the_box_loss_is_trained_with_stored_and_inherited(scenes, tmp_path):
+    def run(folder, **options):
+        result = rsfast.train(scenes, out=tmp_path / folder, **QUICK | options)
+        model = load_weights(result.last).model
+        return result, model, (model.architecture.box_loss, model.architecture.gamma)
+
+    usual, _, loss = run("usual")
+    assert loss == ("focal-ciou", 0.5)
+    wise, model, loss = run("wise", box_loss="wiou-v2", gamma=0.3)
+    assert loss == ("wiou-v2", 0.3)
+    assert 0.9 < model.box_loss.running_mean < 1
+    assert wise.history[0].box != usual.history[0].box
+    assert run("again", weights=wise.last)[2] == ("wiou-v2", 0.3)
+    assert run("other loss", weights=wise.last, box_loss="giou")[2] == ("giou", 0)
+    assert run("other model", weights=wise.last, model="yolov8n")[2] == ("ciou", 0)
+
+
 def test_a_loss_that_is_not_finite_never_reaches_the_saved_weights(scenes, tmp_path, monkeypatch):
     epoch = TrainingBatches.epoch
 
@@ -143,6 +160,9 @@ def test_the_cache_changes_no_result_and_settings_are_put_back(scenes, tmp_path)
         ({"device": "cuda:99"}, "cuda:99"),
         ({"device": "gpu"}, "not a device"),
         ({"model": "resnet"}, "resnet"),
+        ({"model": "ssd", "backbone": "resnet18"}, "from 300"),
+        ({"box_loss": "wiou-v3", "gamma": 1}, "no gamma"),
+        ({"weights": "any", "pretrained": True}, "not from both"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(scenes, tmp_path, option, message):

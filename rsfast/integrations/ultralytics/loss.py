@@ -14,11 +14,11 @@ from rsfast import ops
 from rsfast.integrations.overrides import override
 from rsfast.integrations.probe import agree, probing
 from rsfast.integrations.report import PassedOver
+from rsfast.ops.box_loss.options import WISE, options_of, title_of
 from rsfast.ops.checks import is_altered
 from rsfast.ops.detection_loss import LEVEL_COUNTS
 from rsfast.ops.detection_loss.predictions import BINS
 from rsfast.ops.detection_loss.reference import GAINS
-from rsfast.ops.focal_ciou import check_options
 
 _ASSIGNER_SETTINGS = ("alpha", "beta", "eps", "stride_val", "topk", "topk2")
 # What the tested releases keep in the loss and its two parts. Anything more may be a schedule or a
@@ -36,38 +36,42 @@ class BoxLoss:
 
     KEYS: ClassVar = ("box_loss", "gamma", "focus")
 
+    # A file's gamma is for these alone, so that choosing another loss gives its plain form.
+    TUNABLE: ClassVar = ("focal-ciou", "wiou-v2")
+
+    kind: str = "ciou"
     gamma: float = 0.0
     focus: str = "hard"
 
     @classmethod
     def of(cls, settings: dict[str, Any]) -> Self:
-        name = settings.get("box_loss", "ciou")
-        if name not in ("ciou", "focal-ciou"):
-            raise ValueError(f"box_loss must be ciou or focal-ciou, not {name!r}.")
-        if name == "ciou":
-            return cls()
-        chosen = cls(float(settings.get("gamma", 0.5)), settings.get("focus", "hard"))
-        check_options(chosen.gamma, chosen.focus, "none")
-        return chosen
+        kind, gamma, focus = settings.get("box_loss", "ciou"), 0.0, "hard"
+        if kind in cls.TUNABLE:
+            gamma, focus = float(settings.get("gamma", 0.5)), settings.get("focus", focus)
+        options_of(kind, gamma, focus)
+        return cls(kind, gamma, focus) if gamma or kind != "focal-ciou" else cls()
 
     def __str__(self) -> str:
-        return f"Focal-CIoU (gamma {self.gamma:g}, {self.focus})" if self.gamma else "CIoU"
+        weight = f" (gamma {self.gamma:g}, {self.focus})" if self.gamma else ""
+        return title_of(self.kind) + weight
 
     def insist(self, obstacle: str) -> None:
         """Call this before Ultralytics' own loss stands in, which has only CIoU."""
-        if self.gamma:
+        if self.kind != "ciou":
             raise RuntimeError(
-                f"Focal-CIoU needs the fused loss, but {obstacle}. Set box_loss to ciou."
+                f"{title_of(self.kind)} needs the fused loss, but {obstacle}. Set box_loss to ciou."
             )
 
 
 def fuse_loss(criterion: Any, box_loss: BoxLoss) -> None:
     """In place. It stays an instance of Ultralytics' class, and is pickled as one."""
     strides, confirmed = _confirm(criterion)
+    with torch.inference_mode(False):
+        mean = torch.ones((), device=criterion.device) if box_loss.kind in WISE else None
 
     def call(self: Any, predictions: Any, batch: dict[str, Any]) -> Any:
         if _settings(self) == confirmed:
-            return _fused(self, predictions, batch, strides, box_loss)
+            return _fused(self, predictions, batch, strides, box_loss, mean)
         box_loss.insist("the loss was changed after it was fused")
         return self.__class__.__call__(self, predictions, batch)
 
@@ -88,7 +92,12 @@ def _settings(criterion: Any) -> list[Any]:
 
 
 def _fused(
-    criterion: Any, predictions: Any, batch: dict[str, Any], strides: list[int], box_loss: BoxLoss
+    criterion: Any,
+    predictions: Any,
+    batch: dict[str, Any],
+    strides: list[int],
+    box_loss: BoxLoss,
+    running_mean: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
     """The three terms times the batch size, and the same without it for the log."""
     head = predictions[1] if isinstance(predictions, tuple) else predictions  # as in eval mode
@@ -104,7 +113,14 @@ def _fused(
     targets = torch.cat([*labels, centres - halves, centres + halves], dim=1)
 
     terms = ops.detection_loss(
-        box_logits, class_logits, levels, targets, box_loss.gamma, box_loss.focus
+        box_logits,
+        class_logits,
+        levels,
+        targets,
+        box_loss.gamma,
+        box_loss.focus,
+        box_loss=box_loss.kind,
+        running_mean=running_mean,
     )
     gains = (criterion.hyp.box, criterion.hyp.cls, criterion.hyp.dfl)
     shares = tuple(gain / own for gain, own in zip(gains, GAINS, strict=True))

@@ -38,8 +38,9 @@ def _train(self: Any, trainer: Any = None, **options: Any) -> Any:
     chosen = {key: options.pop(key) for key in BoxLoss.KEYS if key in options}
     settings = getattr(self.model, "yaml", {}) | chosen
     BoxLoss.of(settings)  # a mistake shows before the run starts
-    if chosen and "box_loss" not in chosen and settings.get("box_loss") != "focal-ciou":
-        raise ValueError('gamma and focus need box_loss="focal-ciou".')
+    tunes = chosen.keys() - {"box_loss"} and chosen.get("box_loss") != "ciou"
+    if tunes and settings.get("box_loss") not in BoxLoss.TUNABLE:
+        raise ValueError('gamma and focus need box_loss="focal-ciou" or "wiou-v2".')
     trainer = accelerating(trainer or self.task_map[self.task]["trainer"], chosen)
     return self.__class__.train(self, trainer=trainer, **options)
 

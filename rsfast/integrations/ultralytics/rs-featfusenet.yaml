@@ -4,7 +4,7 @@
 
 nc: 20 # the data's classes replace this
 
-box_loss: focal-ciou # or ciou
+box_loss: focal-ciou # or ciou, giou, diou, siou, wiou-v2, wiou-v3
 gamma: 0.5
 focus: hard # or easy
 

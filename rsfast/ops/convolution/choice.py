@@ -20,7 +20,8 @@ def worthwhile(x: Tensor, weight: Tensor, stride: int) -> list[Method]:
     pixels, least = batch * height * width // stride**2, PIXELS_A_THREAD * _threads()
     methods: list[Method] = []
     narrow = outputs <= 64 and inputs <= 64
-    if size == 3 and height >= 7 and width >= 7 and pixels * (2 if narrow else 1) >= least:
+    fills_tiles = size == 3 and height >= 7 and width >= 7 and inputs >= 8
+    if fills_tiles and pixels * (2 if narrow else 1) >= least:
         methods.append("winograd")
     # It gains in the backward pass.
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad) and pixels >= least:
@@ -32,7 +33,6 @@ def computes(method: Method, x: Tensor, conv: nn.Conv2d, dtype: torch.dtype) -> 
     size = conv.weight.shape[2:]
     if method == "winograd":
         suits = dtype is torch.float32 and (size, conv.stride) == ((3, 3), (1, 1))
-        suits = suits and conv.bias is None
     else:
         suits = (
             dtype in (torch.float32, torch.bfloat16) and (size, conv.stride) in SIZES_AND_STRIDES

@@ -10,12 +10,12 @@ from rsfast.ops.layout import as_float32, memory_format, streamable_as
 def convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, winograd: bool, y: Tensor
 ) -> None:
-    threads = torch.get_num_threads()
+    threads, (bias,) = torch.get_num_threads(), as_float32([bias])
     if winograd:
-        cpu_kernels().winograd_forward(x, _dense(weight), y, threads)
+        cpu_kernels().winograd_forward(x, _dense(weight), bias, y, threads)
     else:
         x = streamable_as(x, torch.channels_last)
-        cpu_kernels().convolution_forward(x, weight, *as_float32([bias]), stride, y, threads)
+        cpu_kernels().convolution_forward(x, weight, bias, stride, y, threads)
 
 
 def convolution_backward(

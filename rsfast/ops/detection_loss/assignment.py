@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rsfast.ops.box_loss.reference import iou_and_loss
 from rsfast.ops.detection_loss.predictions import Level, Predictions, decode_boxes
-from rsfast.ops.focal_ciou.reference import iou_and_ciou_loss
 
 ANCHORS_PER_BOX = 10
 SCORE_POWER, OVERLAP_POWER = 0.5, 6.0
@@ -34,7 +34,7 @@ def assign(predictions: Predictions, images: Tensor, labels: Tensor, boxes: Tens
     cells, slot = cell.unique(return_inverse=True)
     logits = predictions.box_logits.flatten(0, 1)[cells].to(predictions.dtype)
     predicted = decode_boxes(logits, centres[cells % len(centres)], strides[cells % len(centres)])
-    overlap = (1 - iou_and_ciou_loss(predicted[slot], boxes[box])[1]).clamp(min=0)
+    overlap = (1 - iou_and_loss(predicted[slot], boxes[box], "ciou")[1]).clamp(min=0)
     score = predictions.class_logits.flatten(0, 1)[cell, labels[box]].to(overlap.dtype).sigmoid()
     metric = score**SCORE_POWER * overlap**OVERLAP_POWER
 

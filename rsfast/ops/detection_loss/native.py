@@ -3,42 +3,40 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from rsfast.ops.box_loss.native import packed
 from rsfast.ops.detection_loss import levels_of
-from rsfast.ops.detection_loss.reference import GAINS, unpack
+from rsfast.ops.detection_loss.reference import GAINS
 from rsfast.ops.kernels import shared_kernels
+from rsfast.ops.targets import refuse_unsound
 
 CELLS_PER_SUM = 64  # kCellsPerSum
 
 
-def _detection(inputs: Sequence[Tensor], sizes: Sequence[int], *focus: Any) -> tuple[Any, ...]:
-    return *(t.contiguous() for t in inputs), levels_of(sizes), focus
+def _detection(inputs: Sequence[Tensor], sizes: Sequence[int], *options: Any) -> tuple[Any, ...]:
+    return *(t.contiguous() for t in inputs), levels_of(sizes), packed(*options)
 
 
 def detection_loss(box_logits: Tensor, class_logits: Tensor, targets: Tensor, *rest: Any) -> None:
-    *options, losses, divisor, owners, scores = rest
+    running_mean, sizes, momentum, *options, losses, norms, owners, scores = rest
     cells, floats, integers = scores.numel(), scores.new_empty, owners.new_empty
     boxes, claims, best = floats(cells, 4), integers(cells, 2), integers(len(targets), 2)
-    sound, background, sums = integers(1), floats(cells), floats(4, -(-cells // CELLS_PER_SUM))
+    tally, background, sums = integers(3), floats(cells), floats(4, -(-cells // CELLS_PER_SUM))
     kernels, place = shared_kernels(targets)
-    detection = _detection((box_logits, class_logits, targets), *options)
-    scratch = (boxes, claims, best, sound, background, sums)
+    detection = _detection((box_logits, class_logits, targets), sizes, *options)
+    scratch = (boxes, claims, best, tally, background, sums)
     kernels.detection_loss_forward(
-        (detection, GAINS, scratch, losses, divisor, (owners, scores)), place
+        (detection, GAINS, running_mean, momentum, scratch, losses, norms, (owners, scores)), place
     )
-    if targets.is_cuda:
-        torch._assert_async(sound, "A target has a bad image index, class or box.")
-    elif not sound:
-        unpack(targets, class_logits)  # which names the row
+    refuse_unsound(tally[0], targets, len(class_logits), class_logits.shape[2])
 
 
 def detection_loss_backward(d_losses: Tensor, *rest: Any) -> None:
-    inputs, saved, options, gradients = rest[:3], rest[3:6], rest[6:-2], rest[-2:]
-    divisor, *assignment = (t.contiguous() for t in saved)
+    inputs, saved, (sizes, _momentum, *options) = rest[:3], rest[4:7], rest[7:-2]
+    norms, *assignment = (t.contiguous() for t in saved)
     kernels, place = shared_kernels(d_losses)
-    detection = _detection(inputs, *options)
+    detection = _detection(inputs, sizes, *options)
     kernels.detection_loss_backward(
-        (d_losses.contiguous(), detection, GAINS, assignment, divisor, *gradients), place
+        (d_losses.contiguous(), detection, GAINS, assignment, norms, *rest[-2:]), place
     )

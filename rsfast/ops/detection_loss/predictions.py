@@ -40,6 +40,10 @@ class Predictions(NamedTuple):
         table = torch.cat(rows)
         return table[:, :2], table[:, 2:]
 
+    def log_odds(self) -> Tensor:
+        """(B, anchors, classes)."""
+        return self.class_logits
+
     def decode(self) -> Tensor:
         """(B, 4 + classes, anchors): cx, cy, w, h in pixels, then the scores."""
         corners = decode_boxes(self.box_logits.to(self.dtype), *self.anchors())

@@ -1,4 +1,4 @@
-// Focal-CIoU on contiguous (N, 4) boxes, one box to a lane.
+// The IoU losses on contiguous (N, 4) boxes, one box to a lane.
 #include "cpu/kernels.h"
 #include "cpu/runtime.h"
 
@@ -31,37 +31,37 @@ RSFAST_INLINE void store_boxes(const Tensor& boxes, Index first, Index count, co
 
 // Calls body(first, count, pairs) for each vector of pairs.
 template <class Body>
-void for_each_vector(In pred, In target, Focus focus, Schedule schedule, const Body& body) {
-  const Index pairs = pred.size[0];
+void for_each_vector(const BoxPairs& p, Schedule schedule, const Body& body) {
+  const Index pairs = p.pred.size[0];
+  const float mean = p.mean_or_one();
   parallel_for(schedule.threads, divide_up(pairs, kLanes), 100 * pairs,
                [&](Index task) RSFAST_LAMBDA {
                  const Index first = task * kLanes, count = pairs - first;
                  body(first, count,
-                      FocalCiou<Vec>(load_boxes(pred, first, count),
-                                     load_boxes(target, first, count), focus));
+                      BoxPair<Vec>(load_boxes(p.pred, first, count),
+                                   load_boxes(p.target, first, count), p.loss, mean));
                });
 }
 
 }  // namespace
 
-void focal_ciou_forward(In pred, In target, Focus focus, Out loss, Schedule schedule) {
-  for_each_vector(pred, target, focus, schedule,
-                  [&](Index first, Index count, const FocalCiou<Vec>& pairs)
+void box_loss_forward(const BoxPairs& boxes, Out loss, Schedule schedule) {
+  for_each_vector(boxes, schedule,
+                  [&](Index first, Index count, const BoxPair<Vec>& pairs)
                       RSFAST_LAMBDA { store(loss.as() + first, pairs.loss(), count); });
 }
 
 // d_loss has a stride of 1, or of 0 if it was expanded.
-void focal_ciou_backward(In d_loss, In pred, In target, Focus focus, Out d_pred, Out d_target,
-                         Schedule schedule) {
-  for_each_vector(pred, target, focus, schedule,
-                  [&](Index first, Index count, const FocalCiou<Vec>& pairs) RSFAST_LAMBDA {
-                    const Vec d =
-                        d_loss.stride[0] ? load(d_loss.as() + first, count) : splat(*d_loss.as());
-                    Box<Vec> of_pred, of_target;
-                    pairs.backward(d, of_pred, of_target);
-                    store_boxes(d_pred, first, count, of_pred);
-                    store_boxes(d_target, first, count, of_target);
-                  });
+void box_loss_backward(In d_loss, const BoxPairs& boxes, Out d_pred, Out d_target,
+                       Schedule schedule) {
+  for_each_vector(
+      boxes, schedule, [&](Index first, Index count, const BoxPair<Vec>& pairs) RSFAST_LAMBDA {
+        const Vec d = d_loss.stride[0] ? load(d_loss.as() + first, count) : splat(*d_loss.as());
+        Box<Vec> of_pred, of_target;
+        pairs.backward(d, of_pred, of_target);
+        store_boxes(d_pred, first, count, of_pred);
+        store_boxes(d_target, first, count, of_target);
+      });
 }
 
 }  // namespace rsfast::RSFAST_ISA

@@ -1,4 +1,4 @@
-// Focal-CIoU on contiguous (N, 4) boxes, one pair to a thread.
+// The IoU losses on contiguous (N, 4) boxes, one pair to a thread.
 #include "cuda/team.cuh"
 
 namespace rsfast::cuda {
@@ -24,19 +24,20 @@ __device__ __forceinline__ void store_box(const Tensor& boxes, Index index, cons
   });
 }
 
-__global__ void forward_kernel(Tensor pred, Tensor target, Focus focus, Tensor loss) {
-  const Index i = thread_index();
-  if (i >= pred.size[0]) return;
-  loss.as()[i] = FocalCiou<float>(load_box(pred, i), load_box(target, i), focus).loss();
+__device__ __forceinline__ BoxPair<float> load_pair(const BoxPairs& p, Index index) {
+  return {load_box(p.pred, index), load_box(p.target, index), p.loss, p.mean_or_one()};
 }
 
-__global__ void backward_kernel(Tensor d_loss, Tensor pred, Tensor target, Focus focus,
-                                Tensor d_pred, Tensor d_target) {
+__global__ void forward_kernel(BoxPairs boxes, Tensor loss) {
   const Index i = thread_index();
-  if (i >= pred.size[0]) return;
+  if (i < boxes.pred.size[0]) loss.as()[i] = load_pair(boxes, i).loss();
+}
+
+__global__ void backward_kernel(Tensor d_loss, BoxPairs boxes, Tensor d_pred, Tensor d_target) {
+  const Index i = thread_index();
+  if (i >= boxes.pred.size[0]) return;
   Box<float> of_pred, of_target;
-  FocalCiou<float>(load_box(pred, i), load_box(target, i), focus)
-      .backward(d_loss.as()[i * d_loss.stride[0]], of_pred, of_target);
+  load_pair(boxes, i).backward(d_loss.as()[i * d_loss.stride[0]], of_pred, of_target);
   store_box(d_pred, i, of_pred);
   store_box(d_target, i, of_target);
 }
@@ -51,14 +52,13 @@ const char* obstacle(int device) {
   return status == cudaSuccess ? "" : cudaGetErrorString(status);
 }
 
-void focal_ciou_forward(const Tensor& pred, const Tensor& target, Focus focus, const Tensor& loss,
-                        Stream stream) {
-  launch(forward_kernel, pred.size[0], stream, pred, target, focus, loss);
+void box_loss_forward(const BoxPairs& boxes, const Tensor& loss, Stream stream) {
+  launch(forward_kernel, boxes.pred.size[0], stream, boxes, loss);
 }
 
-void focal_ciou_backward(const Tensor& d_loss, const Tensor& pred, const Tensor& target,
-                         Focus focus, const Tensor& d_pred, const Tensor& d_target, Stream stream) {
-  launch(backward_kernel, pred.size[0], stream, d_loss, pred, target, focus, d_pred, d_target);
+void box_loss_backward(const Tensor& d_loss, const BoxPairs& boxes, const Tensor& d_pred,
+                       const Tensor& d_target, Stream stream) {
+  launch(backward_kernel, boxes.pred.size[0], stream, d_loss, boxes, d_pred, d_target);
 }
 
 }  // namespace rsfast::cuda

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rsfast import ops
+from rsfast.models.detector import per_anchor
 from rsfast.nn import ConvBNAct
 from rsfast.ops.detection_loss.predictions import BOX_WIDTH, Level, Predictions
 
@@ -22,7 +23,7 @@ class Head(nn.Module):
         class_width: int | None = None,
     ) -> None:
         super().__init__()
-        self.strides = tuple(strides)
+        self.strides, self.num_classes = tuple(strides), num_classes
         class_width = class_width or max(widths[0], min(num_classes, 100))
         self.boxes = nn.ModuleList(_branch(width, BOX_WIDTH, BOX_WIDTH, 2.0) for width in widths)
         # The class bias expects five objects on each level of a 640 px image.
@@ -34,12 +35,9 @@ class Head(nn.Module):
         )
 
     def forward(self, maps: Sequence[Tensor]) -> Predictions:
-        def per_anchor(branches: nn.ModuleList) -> Tensor:
-            outputs = [branch(x) for branch, x in zip(branches, maps, strict=True)]
-            return torch.cat([y.permute(0, 2, 3, 1).flatten(1, 2) for y in outputs], dim=1)
-
         levels = [Level(s, *x.shape[2:]) for s, x in zip(self.strides, maps, strict=True)]
-        return Predictions(per_anchor(self.boxes), per_anchor(self.classes), levels)
+        box_logits = per_anchor(self.boxes, maps, BOX_WIDTH)
+        return Predictions(box_logits, per_anchor(self.classes, maps, self.num_classes), levels)
 
 
 class Branch(nn.Sequential):

@@ -1,0 +1,59 @@
+"""The YOLO family: a host, with ESHA before its coarsest head and PFEM in its neck on request."""
+
+from torch import Tensor, nn
+
+from rsfast import ops
+from rsfast.models.architecture import Architecture
+from rsfast.models.detector import LARGEST_SIZE, SIZE_STEP, DetectionModel
+from rsfast.models.yolo.head import Head
+from rsfast.models.yolo.hosts import HOSTS
+from rsfast.nn import ESHA, BoxLoss
+from rsfast.ops.detection_loss.predictions import Predictions
+
+STRIDES = (4, 8, 16, 32)  # a model has the last two, three or four
+LEARNING_RATE = 2e-3
+
+
+class YoloModel(DetectionModel):
+    LOSS_NAMES = ("box", "cls", "dfl")
+    IMGSZ, LEAST_SIDE = 640, STRIDES[-1]
+    TRAINING_SIZES = range(2 * STRIDES[-1], LARGEST_SIZE + 1, SIZE_STEP)
+
+    def __init__(self, architecture: Architecture, pretrained: bool = False) -> None:
+        super().__init__(architecture)
+        variant, bands = architecture.variant, architecture.in_channels
+        host = HOSTS[variant.host]
+        if pretrained and host.pretrained is None:
+            raise ValueError(
+                f"{architecture.name} has no ImageNet weights. ssd, fessd and mobilenetv3 have."
+            )
+        self.backbone = (host.pretrained if pretrained and host.pretrained else host.backbone)(
+            bands
+        )
+        self.neck = host.neck(self.backbone.widths, "pfem" in variant.modules)
+        widths = self.neck.widths
+        self.attention: nn.Module = nn.Identity()
+        if "esha" in variant.modules:
+            self.attention = ESHA(widths[-1], residual=architecture.esha_residual)
+        self.head = Head(widths, STRIDES[-len(widths) :], architecture.num_classes)
+        assert architecture.box_loss is not None
+        self.box_loss = BoxLoss(architecture.box_loss, architecture.gamma, architecture.focus)
+
+    def features(self, images: Tensor) -> list[Tensor]:
+        *finer, coarse = self.neck(self.backbone(images))
+        return [*finer, self.attention(coarse)]
+
+    def losses(self, predictions: Predictions, targets: Tensor) -> Tensor:
+        box = self.box_loss
+        return ops.detection_loss(
+            *predictions,
+            targets,
+            box.gamma,
+            box.focus,
+            box_loss=box.kind,
+            running_mean=box.running_mean,
+            momentum=box.momentum,
+        )
+
+    def learning_rates(self) -> list[tuple[list[nn.Parameter], float]]:
+        return [(list(self.parameters()), LEARNING_RATE)]
