@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 DEVELOPING := $(VENV)/with-test,lint
 SOURCES := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*.cpp csrc/*/*)
 
-.PHONY: demo test lint bench test-slow sanitize gpu gpu-build gpu-test gpu-sanitize gpu-bench
+.PHONY: demo test lint bench overfit test-slow sanitize gpu gpu-build gpu-test gpu-sanitize gpu-bench
 
 demo: $(VENV)/installed
 	$(BIN)/rsfast demo
@@ -22,6 +22,10 @@ lint: $(DEVELOPING)
 
 bench: $(VENV)/with-bench
 	$(BIN)/python -m pytest benchmarks --benchmark-quiet --report $(REPORT)
+
+# Every model on a few real images.
+overfit: $(DEVELOPING)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --slow -rP tests/models/test_learning.py
 
 # Installs from an sdist, a wheel and a git URL, and runs tensors of over 2^31 elements.
 test-slow: $(DEVELOPING)

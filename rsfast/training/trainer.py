@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rsfast.models import DetectionModel
 from rsfast.ops.backend import current_backend
@@ -38,6 +38,9 @@ class Trainer:
         self.gradients: Callable[[Tensor, Tensor], Tensor] = eager
         if graphs and self.device.type == "cuda" and current_backend() != "reference":
             self.gradients = ReplayedGradients(eager, CudaCapture())
+        self.fresh_norms = [
+            m for m in model.modules() if isinstance(m, nn.BatchNorm2d) and _is_fresh(m)
+        ]
         self.averaged, self.live = (
             [t for t in m.state_dict().values() if t.is_floating_point()]
             for m in (self.average, model)
@@ -61,6 +64,8 @@ class Trainer:
     def step(self, images: Tensor, targets: Tensor) -> Tensor:
         """Returns the losses, then the gradient's norm, and reads nothing on the host."""
         losses = self.gradients(images, targets)
+        while self.fresh_norms:
+            _forget_initial_statistics(self.fresh_norms.pop())
         self.scaler.unscale_(self.optimiser)
         norm = torch.nn.utils.clip_grad_norm_(self.parameters, LARGEST_GRADIENT, foreach=True)
 
@@ -74,3 +79,17 @@ class Trainer:
         # The average reaches back over about a twentieth of the steps so far.
         torch._foreach_lerp_(self.averaged, self.live, max(20 / (19 + self.taken), 1e-4))
         return torch.cat([losses, norm[None]])
+
+
+def _is_fresh(norm: Any) -> bool:
+    return bool((norm.running_var == 1).all() and not norm.running_mean.any())
+
+
+def _forget_initial_statistics(norm: Any) -> None:
+    """After its first batch, leave a norm with that batch's statistics alone.
+
+    Otherwise the initial variance of 1 swamps the true one for some 200 steps, and until then the
+    model finds nothing in eval mode.
+    """
+    norm.running_mean.div_(norm.momentum)
+    norm.running_var.sub_(1 - norm.momentum).div_(norm.momentum).clamp_(min=0)

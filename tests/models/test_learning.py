@@ -10,14 +10,14 @@ from rsfast.data import Sample, open_dataset
 from rsfast.evaluation import Validation
 from rsfast.inference import Detector
 from rsfast.models import MODEL_NAMES
-from rsfast.models.architecture import HOSTS
 from rsfast.models.weights import Weights
 from rsfast.ops.box_loss.options import BOX_LOSSES
 from rsfast.ops.devices import resolve_device
 from rsfast.training.trainer import Trainer
 
-WINDOW, STEPS, STEPS_A_CHECK = 320, 300, 10
-QUICK = [f"{host}-esha-pfem" for host in HOSTS]
+# YOLO's objects are 35 to 50 px here, as in the whole images at 640 px.
+WINDOW, YOLO_SIDE, STEPS, STEPS_A_CHECK = 256, 192, 300, 10
+QUICK = ["rs-featfusenet", "yolov5n", "yolov3-tiny", "ghostnet", "mobilenetv3"]
 CASES = [
     *(pytest.param(n, {}, id=n, marks=[] if n in QUICK else pytest.mark.slow) for n in MODEL_NAMES),
     pytest.param("fessd", {"backbone": "resnet18"}, id="fessd on resnet18"),
@@ -48,9 +48,9 @@ def windows(dataset, names, side, folder):
 def test_overfits(nwpu, tmp_path, name, options):
     dataset, device = open_dataset(nwpu), resolve_device()
     model = rsfast.create_model(name, len(dataset.names), **options).place(device)
-    side = max(128, model.LEAST_SIDE)
+    side = max(YOLO_SIDE, model.LEAST_SIDE)
     classes = ("airplane", "tennis court", "storage tank", "baseball diamond")
-    samples = list(windows(dataset, classes[: 2 if side > 128 else 4], side, tmp_path))
+    samples = list(windows(dataset, classes[: 4 if side == YOLO_SIDE else 2], side, tmp_path))
     trainer = Trainer(model, STEPS, torch.float32)
     detector = Detector(Weights(trainer.average, dataset.names, side))
     images = detector.batch_of([detector.prepare(sample.image) for sample in samples])

@@ -116,6 +116,18 @@ def test_a_loss_that_is_not_finite_never_reaches_the_saved_weights(scenes, tmp_p
     assert all(t.isfinite().all() for t in saved.values())
 
 
+def test_after_one_step_fresh_norms_have_the_batchs_statistics_and_trained_ones_have_moved():
+    model = rsfast.create_model("yolov8n", 2)
+    batch = torch.rand(2, 3, 64, 64), random_targets(9, 2, 2, (64, 64), (8, 40))
+    fresh, trained = model.backbone.stem[0], model.backbone.stem[1].bn
+    trained.running_var.fill_(2)
+    expected = torch.var_mean(fresh.conv(batch[0]).detach(), (0, 2, 3))
+    Trainer(model, 10, torch.float32).step(*batch)
+    found = fresh.bn.running_var, fresh.bn.running_mean
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    assert (trained.running_var > 1.9).all()
+
+
 def test_float16_skips_the_steps_that_overflow_and_unscales_the_rest():
     model = rsfast.create_model("yolov8n", 2)
     batch = torch.rand(2, 3, 64, 64), random_targets(9, 2, 2, (64, 64), (8, 40))
