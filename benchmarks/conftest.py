@@ -46,9 +46,19 @@ def record(request):
 
 @pytest.fixture
 def race(request, benchmark, device):
-    def run(table, case, precision, *, training=True, compiled=False, seconds=1.0, target=None):
+    def run(
+        table,
+        case,
+        precision,
+        *,
+        training=True,
+        compiled=False,
+        seconds=1.0,
+        target=None,
+        peer=None,
+    ):
         setting = Setting(device, DTYPES[precision], training)
-        found = compare(case, setting, compiled=compiled, seconds=seconds)
+        found = compare(case, setting, compiled=compiled, seconds=seconds, peer=peer)
         request.config.stash[ROWS].append(report.Row(table, precision, found, target))
         benchmark.extra_info.update(vars(found))
         # pytest-benchmark's own record of the fused path, to compare commits with.

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+from benchmarks.papers import Printed
 from rsfast.diagnostics.speed import Comparison
+from rsfast.models.summary import Summary
 
 
 class Row(NamedTuple):
@@ -71,6 +73,64 @@ class Acceleration(NamedTuple):
         }
 
 
+def milliseconds(times, name=""):
+    return " / ".join(
+        f"{times[way + name]:,.{times[way + name] < 10:d}f}" for way in ("fused", "eager")
+    )
+
+
+class Model(NamedTuple):
+    summary: Summary
+    backbone: str | None
+    printed: Printed
+    precision: str
+    latency: dict[str, float]
+    step: dict[str, float]
+    target: float = 1
+
+    @property
+    def gain(self):
+        return self.step["eager"] / self.step["fused"]
+
+    def cells(self):
+        return {
+            "Model": f"`{self.summary.model}`" + (f" on {self.backbone}" if self.backbone else ""),
+            "Parameters": f"{self.summary.parameters:,}",
+            "GFLOPs": f"{self.summary.gflops:.2f}",
+            "Paper's GFLOPs": str(self.printed.gflops or ""),
+            "Paper's mAP50": str(self.printed.map50 or ""),
+            "Precision": self.precision,
+            "Latency ms": milliseconds(self.latency),
+            "Gain": f"{self.latency['eager'] / self.latency['fused']:.2f}x",
+            "Step ms": milliseconds(self.step),
+            "Step's gain": f"{self.gain:.2f}x",
+        }
+
+
+class Floor(NamedTuple):
+    """A step, and its convolutions alone."""
+
+    case: str
+    precision: str
+    times: dict[str, float]
+    target: float = 1
+
+    @property
+    def gain(self):
+        return self.times["eager"] / self.times["fused"]
+
+    def cells(self):
+        share = self.times["fused convolutions"] / self.times["fused"]
+        return {
+            "Case": self.case,
+            "Precision": self.precision,
+            "Step ms": milliseconds(self.times),
+            "Gain": f"{self.gain:.2f}x",
+            "Convolutions alone ms": milliseconds(self.times, " convolutions"),
+            "Their share of the fused step": f"{share:.0%}",
+        }
+
+
 def cells(row):
     found, layouts = row.found, list(reversed(row.found.fused_ms))
     return {
@@ -99,7 +159,13 @@ def tables(results, rows, machine):
         "and [Benchmarks](../benchmarks.md) gives the method. A pair of times or speed-ups is for",
         "channels-last / NCHW input. Kept is the memory saved for backward, fused / eager.",
     ]
-    titles, bodies = {Result: "Training, against Ultralytics", Acceleration: "accelerate"}, {}
+    titles = {
+        Result: "Training, against Ultralytics",
+        Model: "Models, fused / reference",
+        Floor: "FESSD's step, fused / reference",
+        Acceleration: "accelerate",
+    }
+    bodies = {}
     for result in sorted(results, key=lambda result: list(titles).index(type(result))):
         bodies.setdefault(titles[type(result)], []).append(result.cells())
     for table in sorted({row.table for row in rows}, reverse=True):
@@ -114,7 +180,7 @@ def plot(rows, path):
     from matplotlib.figure import Figure
 
     rows = [row for row in reversed(rows) if row.target]
-    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
+    figure = Figure(figsize=(7.5, 1 + 0.3 * len(rows)), layout="constrained")
     axes, titles = figure.subplots(), [row.found.title for row in rows]
     bars = axes.barh(titles, [row.found.speed_up() for row in rows], color="#2b6cb0")
     axes.bar_label(bars, fmt="%.1fx", padding=3)

@@ -78,13 +78,13 @@ def mhsa_case(shape: Shape, **targets: float) -> Case:
     return Case("MHSA", shape, partial(MHSA, shape[1]), partial(_maps, shape), plain, **targets)
 
 
-def sam_case(shape: Shape, **targets: float) -> Case:
+def sam_case(shape: Shape) -> Case:
     def plain(m: SAM, x: Tensor) -> Tensor:
         q, k = m.query_key(x).flatten(2).chunk(2, dim=1)
         v = m.value5x5(m.value3x3(m.value(x))).flatten(2)
         return x + m.gamma * ((q.mT @ k).softmax(2) @ v.mT).mT.reshape(x.shape)
 
-    return Case("SAM", shape, partial(SAM, shape[1]), partial(_maps, shape), plain, **targets)
+    return Case("SAM", shape, partial(SAM, shape[1]), partial(_maps, shape), plain)
 
 
 class PfemGate(nn.Module):
@@ -257,8 +257,6 @@ TARGET_CASES = [
     mhsa_case((16, 256, 20, 20), cpu_target=1.5, gpu_target=1.1),
     pfem_case((16, 32, 80, 80), cpu_target=1.4, gpu_target=1.5),
     pfem_gate_case((16, 32, 80, 80), cpu_target=3, gpu_target=2),
-    sam_case((4, 512, 38, 38), cpu_target=1, gpu_target=1),
-    sam_case((1, 512, 64, 64), cpu_target=1, gpu_target=1),
     focal_ciou_case(2_000, cpu_target=2, gpu_target=2),
     focal_ciou_case(200_000, cpu_target=5, gpu_target=2),
 ]

@@ -1,7 +1,5 @@
 """What holds for every family of detectors."""
 
-import copy
-
 import pytest
 import torch
 
@@ -66,12 +64,3 @@ def test_the_kernels_give_the_references_loss_and_gradients(name):
     # A ReLU or a max-pool that rounding tips the other way moves a whole path of the gradient.
     has_kinks = name in ("ssd", "fessd", "mobilenetv3-esha-pfem", "yolov3-tiny-esha-pfem")
     assert relative_error(*gradients) < (2e-2 if has_kinks else 1e-3)
-
-
-def test_a_step_reads_nothing_on_the_host(name):
-    """Which a CUDA graph needs."""
-    model = copy.deepcopy(build(name)).to("meta")
-    with rsfast.use_backend("fused"):
-        losses = model(odd_images(model, 2).to("meta"), torch.empty(9, 6, device="meta"))
-        sum(losses.values()).backward()
-    assert all(p.grad.is_meta for p in model.parameters())

@@ -15,8 +15,10 @@ from rsfast.ops.box_loss.options import BOX_LOSSES
 from rsfast.ops.devices import resolve_device
 from rsfast.training.trainer import Trainer
 
-# YOLO's objects are 35 to 50 px here, as in the whole images at 640 px.
-WINDOW, YOLO_SIDE, STEPS, STEPS_A_CHECK = 256, 192, 300, 10
+YOLO_SIDE, STEPS, STEPS_A_CHECK = 192, 300, 10
+# Of the source, so that objects span four to six cells of YOLO's finest map. On a batch that never
+# changes, its assignment can leave smaller ones without any signal for good.
+WINDOW, WINDOW_AT_STRIDE_16 = 256, 160
 QUICK = ["rs-featfusenet", "yolov5n", "yolov3-tiny", "ghostnet", "mobilenetv3"]
 CASES = [
     *(pytest.param(n, {}, id=n, marks=[] if n in QUICK else pytest.mark.slow) for n in MODEL_NAMES),
@@ -29,16 +31,16 @@ CASES = [
 ]
 
 
-def windows(dataset, names, side, folder):
+def windows(dataset, names, window, side, folder):
     """For each class, a square around the first box of its densest image, and the boxes in it."""
     for name in names:
         label = dataset.names.index(name)
         sample = max(dataset.samples, key=lambda s: (s.labels == label).sum())
         image = Image.open(sample.image)
-        corner = (sample.boxes[0].reshape(2, 2).mean(0) - WINDOW / 2).round()
-        corner = corner.clip(0, np.subtract(image.size, WINDOW))
-        image.resize((side, side), box=(*corner, *corner + WINDOW)).save(folder / f"{name}.png")
-        boxes = (sample.boxes - np.tile(corner, 2)) * side / WINDOW
+        corner = (sample.boxes[0].reshape(2, 2).mean(0) - window / 2).round()
+        corner = corner.clip(0, np.subtract(image.size, window))
+        image.resize((side, side), box=(*corner, *corner + window)).save(folder / f"{name}.png")
+        boxes = (sample.boxes - np.tile(corner, 2)) * side / window
         centres = boxes.reshape(-1, 2, 2).mean(1)
         inside = ((centres > 0) & (centres < side)).all(1)
         yield Sample(folder / f"{name}.png", boxes[inside].clip(0, side), sample.labels[inside])
@@ -50,7 +52,10 @@ def test_overfits(nwpu, tmp_path, name, options):
     model = rsfast.create_model(name, len(dataset.names), **options).place(device)
     side = max(YOLO_SIDE, model.LEAST_SIDE)
     classes = ("airplane", "tennis court", "storage tank", "baseball diamond")
-    samples = list(windows(dataset, classes[: 4 if side == YOLO_SIDE else 2], side, tmp_path))
+    window = WINDOW_AT_STRIDE_16 if name.startswith("yolov3") else WINDOW
+    samples = list(
+        windows(dataset, classes[: 4 if side == YOLO_SIDE else 2], window, side, tmp_path)
+    )
     trainer = Trainer(model, STEPS, torch.float32)
     detector = Detector(Weights(trainer.average, dataset.names, side))
     images = detector.batch_of([detector.prepare(sample.image) for sample in samples])
@@ -58,7 +63,7 @@ def test_overfits(nwpu, tmp_path, name, options):
         [i, *row] for i, s in enumerate(samples) for row in np.column_stack([s.labels, s.boxes])
     ]
     targets = torch.tensor(rows, dtype=torch.float32, device=device)
-    assert len(targets) >= 3 * len(samples)
+    assert len(targets) >= 2 * len(samples)
 
     validate, map50 = Validation(detector, samples, dataset.names), 0.0
     with rsfast.use_backend("fused"):

@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,8 @@ import torch
 import rsfast
 from rsfast.models.weights import Weights, copy_fitting_tensors, load_weights, save_weights
 
-# A file of each format version: its metadata, its tensors' names and shapes, and its output. The
-# values come from `filled`, which keeps these a few kilobytes.
+# Files of each format version: their metadata, their tensors' names and shapes, and their output.
+# The values come from `filled`, which keeps these a few kilobytes.
 FORMATS = sorted(Path(__file__).parent.glob("format*.json.gz"))
 
 
@@ -19,14 +20,20 @@ def filled(name, shape):
     if name.endswith("num_batches_tracked"):
         return torch.tensor(7)
     steps = torch.arange(math.prod(shape), dtype=torch.int64) + sum(name.encode())
+    if name == "head.sizes":
+        return (steps * 997 % 50_000 + 9_000).reshape(shape)
     values = ((steps * steps * 31 + steps * 17) % 1009 / 504 - 1).reshape(shape).float()
     if len(shape) > 1:
+        if re.match(r"backbone\.(stages|extras)|neck\.\d|head\.\w+\.\d\.conv", name):
+            values /= 4  # or SSD's outputs would saturate
         return values * 2 / math.prod(shape[1:]) ** 0.5
-    return values * 0.2 + (1 if name.endswith(("running_var", "weight")) else 0)
+    return values * 0.2 + (1 if name.endswith(("running_var", "weight", "deviation")) else 0)
 
 
 def probe(model):
-    return model.eval()(filled("image", [3, 64, 64]).mul(30).sin().abs()[None])[0, :, ::7]
+    side = max(64, model.LEAST_SIDE)
+    output = model.eval()(filled("image", [3, side, side]).mul(30).sin().abs()[None])[0]
+    return output[:, ::7] if side == 64 else torch.cat([output[:, ::97], output[:, -40:]], dim=1)
 
 
 @pytest.mark.parametrize("stored", FORMATS, ids=lambda path: path.name)

@@ -70,6 +70,9 @@ def model_shapes(dtype):
             run_norm((2, 96, 56, 56), dtype, "NCHW", activation=activation)
         run_attention(400, 4, 64, 64, dtype)
         run_attention(1444, 1, 64, 512, dtype)
+        run_attention(1444, 1, 16, 128, dtype)  # SAM on ResNet-18
+        run_attention(400, 4, 128, 128, dtype)  # ESHA at 512 channels
+        run_ema((2, 512, 20, 20), 32, dtype, "channels-last")
 
 
 def unusual_shapes(dtype):

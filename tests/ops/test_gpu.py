@@ -57,9 +57,10 @@ def test_graph_capture(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_detectors_loss_equals_the_cpus(dtype):
-    model = rsfast.create_model("rs-featfusenet", 3)
-    images, targets = torch.rand(2, 3, 160, 160), random_targets(20, 2, 3, (160, 160))
+@pytest.mark.parametrize("name", ["rs-featfusenet", "ghostnet-pfem", "mobilenetv3", "fessd", "ssd"])
+def test_the_detectors_loss_equals_the_cpus(name, dtype):
+    model = rsfast.create_model(name, 3)
+    images, targets = torch.rand(2, 3, 320, 320), random_targets(20, 2, 3, (160, 160))
     expected = sum(model(images, targets).values())
     with (
         rsfast.use_backend("fused"),
@@ -96,6 +97,18 @@ def test_graphs_train_as_eager_steps_do(dtype):
         assert trainer.model.backbone.stem[0].bn.num_batches_tracked == len(batches)
     assert len(trainer.gradients.recordings) == 2
     assert curves[1] == pytest.approx(curves[0], rel=0.02)
+
+
+@pytest.mark.filterwarnings("error:Training goes on without")
+@pytest.mark.parametrize(
+    ("name", "options"), [("fessd", {}), ("ssd", {}), ("yolov5n", {"box_loss": "wiou-v3"})]
+)
+def test_the_other_losses_replay_from_a_graph(name, options):
+    model = rsfast.create_model(name, 3, **options).place(torch.device("cuda"))
+    trainer = Trainer(model, 3000, torch.bfloat16)
+    batch = torch.rand(2, 3, 320, 320).cuda(), random_targets(30, 2, 3, (320, 320)).cuda()
+    assert len(list(trainer.fit([batch] * 3))) == 3
+    assert len(trainer.gradients.recordings) == 1
 
 
 @pytest.mark.parametrize("cache_bytes", [0, None])

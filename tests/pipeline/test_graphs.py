@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rsfast
+from rsfast.ops.devices import DTYPES
 from rsfast.training.gradients import Gradients, _library_parameters
 from rsfast.training.graphs import FEWEST_ROWS, ReplayedGradients
 from tests.models.helpers import random_targets
@@ -75,9 +76,15 @@ def test_weights_lowered_together_as_on_a_gpu_give_autocasts_gradients():
     assert len(lowered.lowered) > 70
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", ["rs-featfusenet", "yolov8n"])
-def test_the_captured_part_neither_reads_nor_uses_the_host(name, dtype):
+@pytest.mark.parametrize(
+    ("name", "options", "dtype"),
+    [
+        *(("rs-featfusenet", {}, dtype) for dtype in DTYPES.values()),
+        ("yolov8n", {"box_loss": "wiou-v2"}, torch.bfloat16),
+        *((name, {}, torch.float32) for name in ("fessd", "ssd", "ghostnet", "mobilenetv3")),
+    ],
+)
+def test_the_captured_part_neither_reads_nor_uses_the_host(name, options, dtype):
     devices = set()
 
     class Watch(TorchDispatchMode):
@@ -86,8 +93,10 @@ def test_the_captured_part_neither_reads_nor_uses_the_host(name, dtype):
             devices.update(t.device.type for t in leaves if isinstance(t, torch.Tensor))
             return op(*arguments, **options or {})
 
-    step = Gradients(rsfast.create_model(name, 3).place(torch.device("meta")), dtype, NO_SCALING)
-    images, targets = (t.to("meta") for t in batch(2, 9))
+    with torch.device("meta"):
+        model = rsfast.create_model(name, 3, **options).place(torch.device("meta"))
+        images, targets = torch.empty(2, 3, 320, 320), torch.empty(9, 6)
+    step = Gradients(model, dtype, NO_SCALING)
     with rsfast.use_backend("fused"), Watch():
         losses = step(images.to(dtype), targets)
-    assert (losses.shape, losses.dtype, devices) == ((3,), torch.float32, {"meta"})
+    assert (len(losses), losses.dtype, devices) == (len(model.LOSS_NAMES), torch.float32, {"meta"})

@@ -202,6 +202,19 @@ def test_a_release_with_another_loss_keeps_it(
         fast(batch)
 
 
+@pytest.mark.parametrize(("kind", "title"), [("giou", "GIoU"), ("wiou-v3", "WIoU v3")])
+def test_another_box_loss_changes_the_box_term_alone(build, kind, title):
+    model, batch = build(), random_batch()
+    usual = accelerated_copy(model)[0](batch)[0]
+    model.yaml |= {"box_loss": kind, "gamma": 0.5}  # as in rs-featfusenet.yaml
+    fast, report = accelerated_copy(model)
+    assert report.fused["criterion"] == f"detection loss, with {title}"
+    found, again = (fast(batch)[0] for _ in range(2))
+    torch.testing.assert_close(found[1:], usual[1:])
+    assert found[0] != usual[0]
+    assert (again[0] == found[0]) == (kind == "giou")  # WIoU's mean has moved
+
+
 @pytest.mark.parametrize(
     ("block", "forward"),
     [

@@ -122,10 +122,12 @@ def test_a_users_trainer_and_another_head(ultralytics, fused_yolo, settings, lau
 
 
 def test_a_box_loss_that_cannot_run_is_an_error(ultralytics, fused_yolo, settings):
-    with pytest.raises(ValueError, match="ciou or focal-ciou, not 'wiou'"):
+    with pytest.raises(ValueError, match="focal-ciou, not 'wiou'"):
         fused_yolo("yolov8n.yaml").train(**settings, box_loss="wiou")
     with pytest.raises(ValueError, match="gamma and focus need box_loss"):
         fused_yolo("yolov8n.yaml").train(**settings, gamma=0.5)
+    with pytest.raises(ValueError, match="gamma and focus need box_loss"):
+        fused_yolo("yolov8n.yaml").train(**settings, box_loss="giou", gamma=0.5)
 
     class Trainer(ultralytics.models.yolo.detect.DetectionTrainer):
         def set_class_weights(self):
