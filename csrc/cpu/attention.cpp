@@ -28,13 +28,15 @@ struct Head {
         scores(kKeys, kQueries),
         centre(round_up(greater(key_width, value_width))) {}
 
-  void select(Index head) {
-    if (head == index) return;
+  // Returns whether it is another head than before.
+  bool select(Index head) {
+    if (head == index) return false;
     index = head;
     keys.read(head_of(qkv[1], head));
     values.read(head_of(qkv[2], head));
     take_centre(keys.rows, key_width);
     take_centre(values.rows, value_width);
+    return true;
   }
 
   // What all tokens share cancels in the softmax and in dy . v - dy . y, but leaves rounding errors
@@ -76,7 +78,30 @@ struct Head {
   const Buffer<> centre;  // of the values, once a head is selected
 };
 
-void attend_block(const Head& head, const Scratch& output_t, Out y, Out row_stats) {
+// A head's values with each tile transposed, so that the forward product reads them in order.
+class TransposedValues {
+ public:
+  explicit TransposedValues(const Head& head)
+      : h_(head), data_(divide_up(head.tokens, kKeys) * head.value_width * kPitch, kUnset) {}
+
+  void read() const {
+    for (Index key = 0; key < h_.tokens; key += kKeys) {
+      const Rows rows = h_.values.rows.from(key);
+      const Index keys = lesser(kKeys, h_.tokens - key);
+      read_matrix({rows.data, DType::kFloat32, 0, h_.value_width, keys, 1, rows.pitch},
+                  tile(key).data, kPitch);
+    }
+  }
+  Rows tile(Index key) const { return {data_ + key / kKeys * h_.value_width * kPitch, kPitch}; }
+
+ private:
+  static constexpr Index kPitch = round_up(kKeys);
+  const Head& h_;
+  const Buffer<> data_;
+};
+
+void attend_block(const Head& head, const TransposedValues& values_t, const Scratch& output_t,
+                  Out y, Out row_stats) {
   Vec peak[kQueries / kLanes], total[kQueries / kLanes] = {};
   for (Vec& v : peak) v = splat(-__FLT_MAX__);
   for (Index key = 0; key < head.tokens; key += kKeys) {
@@ -95,11 +120,12 @@ void attend_block(const Head& head, const Scratch& output_t, Out y, Out row_stat
       const Vec decay = pow2(peak[v] - highest);
       peak[v] = highest;
       total[v] = total[v] * decay + sum;
-      for (Index e = 0; key && e < head.value_width; ++e) {
+      if (!key || sum_lanes(1.f - decay) == 0) continue;  // most tiles raise no peak
+      for (Index e = 0; e < head.value_width; ++e) {
         store(output_t.rows[e] + i, load(output_t.rows[e] + i) * decay);
       }
     }
-    gemm(head.values.rows.from(key).transposed(), head.scores.rows, output_t.rows, head.value_width,
+    gemm(values_t.tile(key).scalars(), head.scores.rows, output_t.rows, head.value_width,
          head.count, key_count, key > 0);
   }
   float* peaks = head.peaks(row_stats);
@@ -193,10 +219,11 @@ void attention_forward(const Three<Tensor>& qkv, float scale, Out y, Out remaind
   parallel_ranges(worker_count(threads, tasks, s.work), tasks, [&](int, Index first, Index last) {
     Head head(qkv);
     const Scratch output_t(head.value_width, kQueries), rounded_t(head.value_width, kQueries);
+    const TransposedValues values_t(head);
     for (Index task = first; task < last; ++task) {
-      head.select(task / s.blocks);
+      if (head.select(task / s.blocks)) values_t.read();
       head.select_queries(task % s.blocks * kQueries, scale);
-      attend_block(head, output_t, y, row_stats);
+      attend_block(head, values_t, output_t, y, row_stats);
       if (!remainder.data) continue;
       rounded_t.read(head.block_of(y).transposed());
       add_scaled(output_t.rows.data, -1.f, rounded_t.rows.data, head.value_width * kQueries);

@@ -6,6 +6,9 @@ namespace {
 template <int Height, int Vectors>
 void multiply_block(Scalars a, Rows b, Rows c, Index depth, bool accumulate) {
   Vec sums[Height][Vectors] = {};
+  RSFAST_UNROLL for (int r = 0; r < Height; ++r) {
+    RSFAST_UNROLL for (int v = 0; v < Vectors * kLanes; v += 16) __builtin_prefetch(c[r] + v, 1);
+  }
   for (Index d = 0; d < depth; ++d, a.data += a.depth_stride, b.data += b.pitch) {
     Vec right[Vectors];
     RSFAST_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b.data + v * kLanes);

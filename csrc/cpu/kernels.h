@@ -68,8 +68,8 @@ using NormActBackward = void(In dy, In x, const Norm&, In before, In moments, bo
 using ConvolutionForward = void(In x, In weight, In bias, int stride, Out y, int threads);
 using ConvolutionBackward = void(In dy, In x, In weight, int stride, Out dx, Out d_weight,
                                  int threads);
-using WinogradForward = void(In x, In weight, In bias, Out y, int threads);
-using WinogradBackward = void(In dy, In x, In weight, Out dx, Out d_weight, int threads);
+using AnyFormatForward = void(In x, In weight, In bias, Out y, int threads);
+using AnyFormatBackward = void(In dy, In x, In weight, Out dx, Out d_weight, int threads);
 using BoxLossForward = void(const BoxPairs&, Out loss, Schedule);
 using BoxLossBackward = void(In d_loss, const BoxPairs&, Out d_pred, Out d_target, Schedule);
 using DetectionLossForward = void(const DetectionLoss&, Schedule);
@@ -91,8 +91,10 @@ using SuppressOverlaps = Index(In boxes, In labels, float iou_threshold, Out kep
   X(NormActBackward, norm_act_backward)             \
   X(ConvolutionForward, convolution_forward)        \
   X(ConvolutionBackward, convolution_backward)      \
-  X(WinogradForward, winograd_forward)              \
-  X(WinogradBackward, winograd_backward)            \
+  X(AnyFormatForward, depthwise_forward)            \
+  X(AnyFormatBackward, depthwise_backward)          \
+  X(AnyFormatForward, winograd_forward)             \
+  X(AnyFormatBackward, winograd_backward)           \
   X(BoxLossForward, box_loss_forward)               \
   X(BoxLossBackward, box_loss_backward)             \
   X(DetectionLossForward, detection_loss_forward)   \

@@ -1,5 +1,6 @@
 """Times rsfast beside plain PyTorch. Contenders take turns in one process; medians are quoted."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -129,10 +130,17 @@ def race(contenders: Mapping[str, Contender], seconds: float) -> dict[str, float
     return {name: 1e3 * statistics.median(values) for name, values in times.items()}
 
 
+def _convolution_gradient_flops(dy: Any, _x: Any, weight: Any, *options: Any, **_: Any) -> int:
+    """From shapes. torch's own formula counts a grouped convolution as a dense one."""
+    return 2 * math.prod(dy) * math.prod(weight[1:]) * sum(options[-1][:2])
+
+
 def count_gflops(case: Case, training: bool) -> float:
     """The reference's convolutions and matrix products, at two operations a multiply-add."""
     module, inputs = case.module().train(training), case.inputs()
-    with use_backend("reference"), FlopCounterMode(display=False) as counter:
+    formulas = {torch.ops.aten.convolution_backward: _convolution_gradient_flops}
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    with use_backend("reference"), counter:
         y = module(*inputs)
         if training:
             _as_tensor(y).sum().backward()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rsfast import ops
+from rsfast.ops.checks import check_map
 from rsfast.ops.layout import memory_format
 
 
@@ -92,12 +93,13 @@ class SAM(nn.Module):
         self.gamma = nn.Parameter(torch.zeros(1))
 
     def forward(self, x: Tensor) -> Tensor:
-        value = x
+        check_map("SAM", x, self.value.in_channels)
+        value = pixels = x.contiguous(memory_format=torch.channels_last)  # as the tokens will be
         for conv in (self.value, self.value3x3, self.value5x5):
             value = ops.convolution(value, conv)
-        parts = [ops.convolution(x, self.query_key), value]
+        parts = [ops.convolution(pixels, self.query_key), value]
         tokens = torch.cat([part.permute(0, 2, 3, 1) for part in parts], dim=3).flatten(1, 2)
         attended = ops.attention(tokens, 1, value_channels=value.shape[1], scale=1.0)
         attended = attended.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
-        y = torch.addcmul(x, attended, self.gamma.to(x.dtype))
+        y = torch.addcmul(pixels, attended, self.gamma.to(x.dtype))
         return y.contiguous(memory_format=memory_format(x))

@@ -42,6 +42,21 @@ def test_random_shapes_and_slices(cpu, size, stride, dtype, seed):
 
 
 @every_layout
+def test_depthwise(cpu, launches, layout):
+    rng = random.Random(0)
+    for _ in range(30):
+        channels, start = rng.choice([2, 3, 8, 17, 32, 40, 67]), rng.choice([0, 0, 3])
+        module = layer(channels, channels, 5, groups=channels, bias=rng.random() < 0.5)
+        module.to(memory_format=rng.choice([torch.channels_last, torch.contiguous_format]))
+        module.requires_grad_(rng.random() < 0.8)
+        sides = [rng.choice([1, 2, 7, 19, 20, 21, 39, 40, 41, 42, 83]) for _ in range(2)]
+        x = random_map((2, start + channels, *sides), cpu, layout=layout)[:, start:]
+        launches.clear()
+        assert_accurate(module, x)
+        assert launches == ["convolution", "convolution_backward"]
+
+
+@every_layout
 @pytest.mark.parametrize("shape", [(2, 32, 80, 80), (3, 128, 20, 20), (1, 24, 7, 301)], ids=str)
 def test_winograd_is_nearly_as_accurate_as_the_direct_sum(cpu, layout, shape):
     found = errors(layer(shape[1], 48, 3), [random_map(shape, cpu, layout=layout)])

@@ -1,4 +1,4 @@
-"""1x1 and 3x3 convolutions on a CPU, for the cases where a kernel measures faster than oneDNN.
+"""Convolutions on a CPU, for the cases where a kernel measures faster than oneDNN.
 
 The kernels read channel slices in place, and take float32 weights under autocast. F.conv2d is their
 reference, and on a GPU cuDNN does the work.
@@ -32,27 +32,25 @@ def convolution(x: Tensor, conv: nn.Conv2d) -> Tensor:
         agree = weight.dtype in KERNEL_DTYPES if low_precision else weight.dtype is dtype
         able = [m for m in methods if agree and choice.computes(m, x, conv, dtype)]
         if able and use_kernel(x, "cuda") and choice.has_instructions_for(dtype):
-            return _fused(x.to(dtype), weight, bias, conv.stride[0], able[0] == "winograd")
+            return _fused(x.to(dtype), weight, bias, conv.stride[0], able[0])
     # The libraries would copy a slice in both passes.
     return conv(x.contiguous(memory_format=memory_format(x)))
 
 
-def _layout(x: Tensor, winograd: bool) -> torch.memory_format:
-    return memory_format(x) if winograd else torch.channels_last
+def _layout(x: Tensor, method: str) -> torch.memory_format:
+    return torch.channels_last if method == "direct" else memory_format(x)
 
 
-def _allocate(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, winograd: bool
-) -> Tensors:
+def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, method: str) -> Tensors:
     batch, _, height, width = x.shape
     shape = (batch, weight.shape[0], (height - 1) // stride + 1, (width - 1) // stride + 1)
-    return (torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_layout(x, winograd)),)
+    return (torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_layout(x, method)),)
 
 
 def _allocate_gradients(dy: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Tensors:
-    _stride, winograd, for_x, for_weight = options
+    _stride, method, for_x, for_weight = options
     return (
-        torch.empty_like(x, memory_format=_layout(x, winograd)) if for_x else x.new_empty(0),
+        torch.empty_like(x, memory_format=_layout(x, method)) if for_x else x.new_empty(0),
         empty_map(weight) if for_weight else x.new_empty(0),
     )
 
@@ -65,19 +63,19 @@ def _gradients(
     return [dx if needed[0] else None, d_weight if needed[1] else None, d_bias]
 
 
-def _unfused(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, _: bool) -> Tensor:
-    return F.conv2d(x, weight, bias, stride, weight.shape[2] // 2)
+def _unfused(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, _: str) -> Tensor:
+    return F.conv2d(x, weight, bias, stride, weight.shape[2] // 2, 1, x.shape[1] // weight.shape[1])
 
 
 _forward = Operator(
     __name__,
-    "convolution(Tensor x, Tensor weight, Tensor? bias, int stride, bool winograd) -> Tensor",
+    "convolution(Tensor x, Tensor weight, Tensor? bias, int stride, str method) -> Tensor",
     _allocate,
     "cuda",
 )
 _backward = Operator(
     __name__,
-    "convolution_backward(Tensor dy, Tensor x, Tensor weight, int stride, bool winograd,"
+    "convolution_backward(Tensor dy, Tensor x, Tensor weight, int stride, str method,"
     " bool for_x, bool for_weight) -> (Tensor, Tensor)",
     _allocate_gradients,
     "cuda",

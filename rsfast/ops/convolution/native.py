@@ -1,4 +1,4 @@
-"""Launches csrc/cpu/convolution.cpp or winograd.cpp."""
+"""Launches csrc/cpu/convolution.cpp, winograd.cpp or depthwise.cpp."""
 
 import torch
 from torch import Tensor
@@ -8,11 +8,11 @@ from rsfast.ops.layout import as_float32, memory_format, streamable_as
 
 
 def convolution(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, winograd: bool, y: Tensor
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, method: str, y: Tensor
 ) -> None:
     threads, (bias,) = torch.get_num_threads(), as_float32([bias])
-    if winograd:
-        cpu_kernels().winograd_forward(x, _dense(weight), bias, y, threads)
+    if method != "direct":
+        getattr(cpu_kernels(), f"{method}_forward")(x, _dense(weight), bias, y, threads)
     else:
         x = streamable_as(x, torch.channels_last)
         cpu_kernels().convolution_forward(x, weight, bias, stride, y, threads)
@@ -23,20 +23,20 @@ def convolution_backward(
     x: Tensor,
     weight: Tensor,
     stride: int,
-    winograd: bool,
+    method: str,
     for_x: bool,
     for_weight: bool,
     dx: Tensor,
     d_weight: Tensor,
 ) -> None:
     rest = (dx if for_x else None, d_weight if for_weight else None, torch.get_num_threads())
-    if winograd:
-        cpu_kernels().winograd_backward(dy, x, _dense(weight), *rest)
+    if method != "direct":
+        getattr(cpu_kernels(), f"{method}_backward")(dy, x, _dense(weight), *rest)
     else:
         dy, x = (streamable_as(t, torch.channels_last) for t in (dy, x))
         cpu_kernels().convolution_backward(dy, x, weight, stride, *rest)
 
 
 def _dense(weight: Tensor) -> Tensor:
-    """In either format the nine taps are evenly spaced, as the kernel needs."""
+    """In either format the taps are evenly spaced, as the kernels need."""
     return weight.contiguous(memory_format=memory_format(weight))
