@@ -6,8 +6,8 @@
 namespace rsfast::RSFAST_ISA {
 namespace {
 
-constexpr Index kQueries = 64, kKeys = 14 * kGemmRows;  // a tile
-static_assert(pitch_for(kQueries) == kQueries);
+// A tile. Its queries are a block.
+constexpr Index kKeys = 14 * kGemmRows, kUsualQueries = 64, kMostQueries = 256;
 
 // The (N, width) matrix of one head. Heads are numbered through the batch.
 Matrix head_of(const Tensor& t, Index head) {
@@ -17,15 +17,16 @@ Matrix head_of(const Tensor& t, Index head) {
 
 // What both passes keep for one head: all its keys and values, and one block of queries.
 struct Head {
-  explicit Head(const Three<Tensor>& inputs)
+  Head(const Three<Tensor>& inputs, Index queries)
       : qkv(inputs.item),
+        block(queries),
         tokens(qkv[0].size[2]),
         key_width(qkv[0].size[3]),
         value_width(qkv[2].size[3]),
         keys(tokens, key_width),
         values(tokens, value_width),
-        queries_t(key_width, kQueries),
-        scores(kKeys, kQueries),
+        queries_t(key_width, block),
+        scores(kKeys, block),
         centre(round_up(greater(key_width, value_width))) {}
 
   // Returns whether it is another head than before.
@@ -52,7 +53,7 @@ struct Head {
 
   void select_queries(Index first_query, float scale) {
     first = first_query;
-    count = lesser(kQueries, tokens - first);
+    count = lesser(block, tokens - first);
     queries_t.read(block_of(qkv[0]).transposed());
     for (float* q = queries_t.rows[0]; q < queries_t.rows[key_width]; q += kLanes) {
       store(q, load(q) * (scale * kLog2E));  // scores are in units of log 2
@@ -72,7 +73,7 @@ struct Head {
   }
 
   const Tensor* qkv;
-  const Index tokens, key_width, value_width;
+  const Index block, tokens, key_width, value_width;
   Index index = -1, first = 0, count = 0;
   const Scratch keys, values, queries_t, scores;
   const Buffer<> centre;  // of the values, once a head is selected
@@ -102,7 +103,8 @@ class TransposedValues {
 
 void attend_block(const Head& head, const TransposedValues& values_t, const Scratch& output_t,
                   Out y, Out row_stats) {
-  Vec peak[kQueries / kLanes], total[kQueries / kLanes] = {};
+  Vec peak[kMostQueries / kLanes], total[kMostQueries / kLanes] = {};
+  const Index pitch = head.scores.rows.pitch;
   for (Vec& v : peak) v = splat(-__FLT_MAX__);
   for (Index key = 0; key < head.tokens; key += kKeys) {
     const Index key_count = lesser(kKeys, head.tokens - key);
@@ -110,11 +112,10 @@ void attend_block(const Head& head, const TransposedValues& values_t, const Scra
     for (Index i = 0, v = 0; i < head.count; i += kLanes, ++v) {
       float* column = head.scores.rows.data + i;
       Vec highest = peak[v], sum = {};
-      for (Index j = 0; j < key_count; ++j)
-        highest = at_least(highest, load(column + j * kQueries));
+      for (Index j = 0; j < key_count; ++j) highest = at_least(highest, load(column + j * pitch));
       for (Index j = 0; j < key_count; ++j) {
-        const Vec weight = pow2(load(column + j * kQueries) - highest);
-        store(column + j * kQueries, weight);
+        const Vec weight = pow2(load(column + j * pitch) - highest);
+        store(column + j * pitch, weight);
         sum += weight;
       }
       const Vec decay = pow2(peak[v] - highest);
@@ -144,12 +145,12 @@ class BlockGradient {
  public:
   explicit BlockGradient(const Head& head)
       : h_(head),
-        queries_(kQueries, head.key_width),
-        d_output_(kQueries, head.value_width),
-        d_output_t_(head.value_width, kQueries),
-        output_t_(head.value_width, kQueries),
-        d_queries_t_(head.key_width, kQueries),
-        d_scores_(kKeys, kQueries) {}
+        queries_(head.block, head.key_width),
+        d_output_(head.block, head.value_width),
+        d_output_t_(head.value_width, head.block),
+        output_t_(head.value_width, head.block),
+        d_queries_t_(head.key_width, head.block),
+        d_scores_(kKeys, head.block) {}
 
   // Writes the selected queries' gradient. Sets d_keys and d_values, or adds to them.
   void run(In dy, In y, In remainder, In row_stats, float scale, const Tensor& dq, Rows d_keys,
@@ -157,7 +158,7 @@ class BlockGradient {
     queries_.read(h_.block_of(h_.qkv[0]));
     d_output_.read(h_.block_of(dy));
     d_output_t_.read(h_.block_of(dy).transposed());
-    Vec expected[kQueries / kLanes] = {};  // each query's mean d_weight, which equals dy . y
+    Vec expected[kMostQueries / kLanes] = {};  // each query's mean d_weight, which equals dy . y
     const auto add_product = [&](const Tensor& part, bool centred) {
       output_t_.read(h_.block_of(part).transposed());
       for (Index e = 0; e < h_.value_width; ++e) {
@@ -170,6 +171,7 @@ class BlockGradient {
     if (remainder.data) add_product(remainder, false);
     add_product(y, true);
     const float* peaks = h_.peaks(row_stats);
+    const Index pitch = h_.scores.rows.pitch;
     for (Index key = 0; key < h_.tokens; key += kKeys) {
       const Index keys = lesser(kKeys, h_.tokens - key);
       h_.score(key, keys);
@@ -179,7 +181,7 @@ class BlockGradient {
         const Vec peak = load(peaks + i, h_.count - i), mean = expected[i / kLanes];
         const Vec inverse = load(peaks + h_.tokens + i, h_.count - i);
         float *score = h_.scores.rows.data + i, *d_score = d_scores_.rows.data + i;
-        for (Index j = 0; j < keys * kQueries; j += kQueries) {
+        for (Index j = 0; j < keys * pitch; j += pitch) {
           const Vec weight = pow2(load(score + j) - peak) * inverse;
           store(score + j, weight);
           store(d_score + j, weight * ((load(d_score + j) - mean) * scale));
@@ -201,32 +203,40 @@ class BlockGradient {
 };
 
 struct Schedule {
-  Index heads, tokens, blocks, work;  // heads in the whole batch; query blocks in a head
+  Index heads, tokens, queries, blocks, work;  // heads in the whole batch; blocks in a head
 
-  explicit Schedule(const Three<Tensor>& qkv)
+  Schedule(const Three<Tensor>& qkv, int threads)
       : heads(qkv.item[0].size[0] * qkv.item[0].size[1]),
         tokens(qkv.item[0].size[2]),
-        blocks(divide_up(tokens, kQueries)),
+        queries(block_size(qkv.item[2].size[3], threads)),
+        blocks(divide_up(tokens, queries)),
         work(heads * tokens * tokens * (qkv.item[0].size[3] + qkv.item[2].size[3])) {}
+
+  // Each block reads all of a head's values. Past 4 MB they come from memory.
+  Index block_size(Index value_width, int threads) const {
+    const bool keeps_threads_busy = heads * tokens >= 4 * threads * kMostQueries;
+    return tokens * value_width >= 1 << 20 && keeps_threads_busy ? kMostQueries : kUsualQueries;
+  }
 };
 
 }  // namespace
 
 void attention_forward(const Three<Tensor>& qkv, float scale, Out y, Out remainder, Out row_stats,
                        int threads) {
-  const Schedule s(qkv);
+  const Schedule s(qkv, threads);
   const Index tasks = s.heads * s.blocks;
   parallel_ranges(worker_count(threads, tasks, s.work), tasks, [&](int, Index first, Index last) {
-    Head head(qkv);
-    const Scratch output_t(head.value_width, kQueries), rounded_t(head.value_width, kQueries);
+    Head head(qkv, s.queries);
+    const Scratch output_t(head.value_width, head.block), rounded_t(head.value_width, head.block);
     const TransposedValues values_t(head);
     for (Index task = first; task < last; ++task) {
       if (head.select(task / s.blocks)) values_t.read();
-      head.select_queries(task % s.blocks * kQueries, scale);
+      head.select_queries(task % s.blocks * s.queries, scale);
       attend_block(head, values_t, output_t, y, row_stats);
       if (!remainder.data) continue;
       rounded_t.read(head.block_of(y).transposed());
-      add_scaled(output_t.rows.data, -1.f, rounded_t.rows.data, head.value_width * kQueries);
+      add_scaled(output_t.rows.data, -1.f, rounded_t.rows.data,
+                 head.value_width * output_t.rows.pitch);
       output_t.write(head.block_of(remainder).transposed());
     }
   });
@@ -234,7 +244,7 @@ void attention_forward(const Three<Tensor>& qkv, float scale, Out y, Out remaind
 
 void attention_backward(In dy, const Three<Tensor>& qkv, In y, In remainder, In row_stats,
                         float scale, const Three<Tensor>& d_qkv, int threads) {
-  const Schedule s(qkv);
+  const Schedule s(qkv, threads);
   // With fewer heads than threads, each head's queries are split into parts. Each part then keeps
   // its own gradient of the keys and values, and those are summed in order afterwards.
   const Index parts = lesser(s.blocks, greater(1, threads / s.heads)), tasks = s.heads * parts;
@@ -251,14 +261,14 @@ void attention_backward(In dy, const Three<Tensor>& qkv, In y, In remainder, In 
   };
 
   parallel_ranges(workers, tasks, [&](int worker, Index first, Index last) {
-    Head head(qkv);
+    Head head(qkv, s.queries);
     const BlockGradient gradient(head);
     for (Index task = first; task < last; ++task) {
       const Index part = task % parts, i = parts > 1 ? task : worker;
       const Index start = s.blocks * part / parts, stop = s.blocks * (part + 1) / parts;
       head.select(task / parts);
       for (Index block = start; block < stop; ++block) {
-        head.select_queries(block * kQueries, scale);
+        head.select_queries(block * s.queries, scale);
         gradient.run(dy, y, remainder, row_stats, scale, d_qkv.item[0], d_keys(i), d_values(i),
                      block > start);
       }

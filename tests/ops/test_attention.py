@@ -76,3 +76,10 @@ def test_sdpa_takes_only_the_shapes_where_it_is_faster(launches, tokens, expecte
 def test_channels_that_do_not_split(channels, options):
     with pytest.raises(ValueError, match=f"{channels} channels do not split"):
         ops.attention(torch.randn(1, 4, channels), 2, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_values_too_large_for_the_cache(any_device, dtype):
+    """On a CPU they get larger blocks of queries."""
+    qkv = torch.randn(1, 2100, 2 * 8 + 500).to(any_device, dtype)
+    assert_accurate(Attention(1, value_channels=500), qkv)
