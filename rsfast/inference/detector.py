@@ -14,8 +14,6 @@ from rsfast.models.weights import Weights, load_weights
 from rsfast.ops import nms
 from rsfast.ops.devices import resolve_device
 
-IOU = 0.7
-
 
 @dataclass(frozen=True)
 class Detections:
@@ -43,11 +41,6 @@ class Prepared(NamedTuple):
     scaled_size: tuple[int, int]
 
 
-def check_thresholds(conf: float, iou: float = IOU) -> None:
-    if not (0 <= conf <= 1 and 0 <= iou <= 1):
-        raise ValueError(f"conf and iou must be between 0 and 1, not {conf} and {iou}.")
-
-
 class Detector:
     def __init__(self, weights: Weights) -> None:
         self.model, self.names, self.imgsz = weights.model.eval(), weights.names, weights.imgsz
@@ -56,12 +49,14 @@ class Detector:
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
-    def predict(self, source: ImageSource, conf: float = 0.25, iou: float = IOU) -> Detections:
+    def predict(
+        self, source: ImageSource, conf: float = 0.25, iou: float | None = None
+    ) -> Detections:
         """Find every object that scores above `conf`, in a path, a PIL image or a uint8 RGB array.
 
-        Of two boxes of one class whose IoU exceeds `iou`, the worse is dropped.
+        Of two boxes of one class whose IoU exceeds `iou`, the worse is dropped. It defaults to 0.7,
+        or to 0.45 for ssd and fessd.
         """
-        check_thresholds(conf, iou)
         return self.detect([self.prepare(source)], conf, iou)[0]
 
     def prepare(self, source: ImageSource) -> Prepared:
@@ -79,15 +74,20 @@ class Detector:
         return pixels[..., :BANDS].permute(0, 3, 1, 2).float().div_(255)
 
     @torch.no_grad()
-    def detect(self, images: Sequence[Prepared], conf: float, iou: float = IOU) -> list[Detections]:
+    def detect(
+        self, images: Sequence[Prepared], conf: float, iou: float | None = None
+    ) -> list[Detections]:
         """For images of one padded size, as one batch."""
         outputs = self.model(self.batch_of(images)).cpu()
         return [self.select(*pair, conf, iou)[0] for pair in zip(outputs, images, strict=True)]
 
     def select(
-        self, output: Tensor, image: Prepared, conf: float, iou: float = IOU
+        self, output: Tensor, image: Prepared, conf: float, iou: float | None = None
     ) -> tuple[Detections, Tensor]:
         """The detections in one image's output, and the anchor that each comes from."""
+        iou = self.model.NMS_IOU if iou is None else iou
+        if not (0 <= conf <= 1 and 0 <= iou <= 1):
+            raise ValueError(f"conf and iou must be between 0 and 1, not {conf} and {iou}.")
         if not output.isfinite().all():
             raise ValueError("The model's outputs are not finite, so its weights are damaged.")
         scores, labels = output[4:].max(0)

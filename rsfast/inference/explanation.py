@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rsfast.data.dataset import plain_name
 from rsfast.data.images import ImageSource
-from rsfast.inference.detector import Detections, Detector, check_thresholds
+from rsfast.inference.detector import Detections, Detector
 from rsfast.models import DetectionModel
 from rsfast.ops.backend import current_backend, use_backend
 
@@ -39,7 +39,6 @@ def explain(
     nothing scores above `conf`, the best box is explained.
     """
     model, image = detector.model, detector.prepare(source)
-    check_thresholds(conf)
     labels = _labels(detector, name)
     backend = (
         "reference" if current_backend() == "reference" else "auto"

@@ -25,6 +25,7 @@ class DetectionModel(nn.Module, ABC):
     IMGSZ: ClassVar[int]  # the size that its paper uses
     TRAINING_SIZES: ClassVar[range]
     LEAST_SIDE: ClassVar[int]  # of a padded image
+    NMS_IOU: ClassVar[float]
 
     # Takes the maps of `features`. Its result has `decode()` and `log_odds()`.
     head: nn.Module

@@ -122,6 +122,8 @@ def test_fessd_goes_through_every_command(run, tmp_path):
     metrics = json.loads(run("val", "few", "--weights", best, "--split", "val", "--json")[1])
     assert metrics["map50"] == pytest.approx(result["metrics"]["map50"])
     Image.effect_noise((500, 120), 50).save("strip.png")
+    usual, tight, loose = (len(detector.predict("strip.png", 0, iou)) for iou in (None, 0.45, 0.7))
+    assert usual == tight < loose
     for command in ("predict", "explain"):
         assert run(command, "strip.png", "--weights", best)[0] == 0
         assert Image.open(f"runs/{command}/strip.png").size == (500, 120)
