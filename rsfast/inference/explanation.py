@@ -40,9 +40,8 @@ def explain(
     """
     model, image = detector.model, detector.prepare(source)
     labels = _labels(detector, name)
-    backend = (
-        "reference" if current_backend() == "reference" else "auto"
-    )  # a hook unfuses its layer
+    # A hook sends its layer to the reference, which "fused" would refuse.
+    backend = "reference" if current_backend() == "reference" else "auto"
     with torch.inference_mode(False), torch.enable_grad(), use_backend(backend):
         pixels = detector.batch_of([image]).requires_grad_()
         with _watching(model, layer) as maps:

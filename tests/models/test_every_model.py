@@ -64,3 +64,22 @@ def test_the_kernels_give_the_references_loss_and_gradients(name):
     # A ReLU or a max-pool that rounding tips the other way moves a whole path of the gradient.
     has_kinks = name in ("ssd", "fessd", "mobilenetv3-esha-pfem", "yolov3-tiny-esha-pfem")
     assert relative_error(*gradients) < (2e-2 if has_kinks else 1e-3)
+
+
+def test_16_bits_and_an_empty_batch(name):
+    """Under autocast as the trainer runs it, and cast whole."""
+    model = build(name) if name != "ssd" else rsfast.create_model(name, 4, backbone="resnet18")
+    images = odd_images(model, 1 if model.LEAST_SIDE > 100 else 4)
+    targets = random_targets(12, len(images), 4, images.shape[:1:-1], (8, 40))
+    with rsfast.use_backend("fused"):
+        exact = model(images, targets)
+        with torch.autocast("cpu", torch.bfloat16):
+            found = model(images.bfloat16(), targets)
+        sum(found.values()).backward()
+        with torch.no_grad():
+            output = model.eval().bfloat16()(images.bfloat16())
+            assert model.float()(images[:0]).shape == (0, *output.shape[1:])
+    torch.testing.assert_close(found["cls"], exact["cls"], rtol=0.1, atol=0)
+    assert all(p.grad.isfinite().all() for p in model.parameters())
+    assert output.dtype is torch.float32
+    assert output.isfinite().all()

@@ -24,13 +24,12 @@ class YoloModel(DetectionModel):
         super().__init__(architecture)
         variant, bands = architecture.variant, architecture.in_channels
         host = HOSTS[variant.host]
-        if pretrained and host.pretrained is None:
+        backbone = host.pretrained if pretrained else host.backbone
+        if backbone is None:
             raise ValueError(
                 f"{architecture.name} has no ImageNet weights. ssd, fessd and mobilenetv3 have."
             )
-        self.backbone = (host.pretrained if pretrained and host.pretrained else host.backbone)(
-            bands
-        )
+        self.backbone = backbone(bands)
         self.neck = host.neck(self.backbone.widths, "pfem" in variant.modules)
         widths = self.neck.widths
         self.attention: nn.Module = nn.Identity()
