@@ -185,7 +185,7 @@ def plot(rows, path):
     bars = axes.barh(titles, [row.found.speed_up() for row in rows], color="#2b6cb0")
     axes.bar_label(bars, fmt="%.1fx", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("Forward + backward: speed-up over the best of eager and torch.compile")
+    axes.set_xlabel("Forward + backward: speed-up over the fastest peer")
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
