@@ -68,11 +68,8 @@ class DetectionModel(nn.Module, ABC):
 
     def padded(self, side: int) -> int:
         """What an image's side is padded to. The coarse steps let more images share a batch."""
-        return (
-            side + (self.LEAST_SIDE - side) % SIZE_STEP
-            if side > self.LEAST_SIDE
-            else self.LEAST_SIDE
-        )
+        side = max(side, self.LEAST_SIDE)
+        return side + (self.LEAST_SIDE - side) % SIZE_STEP
 
     def place(self, device: torch.device) -> Self:
         """Move to a device, with the weights channels-last as the maps are."""

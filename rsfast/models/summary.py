@@ -52,12 +52,13 @@ def blocks_of(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Modul
 
 def summarise_all(classes: int, imgsz: int | None, backbone: str | None) -> list[Summary]:
     """Every model that takes images of this size. `backbone` is for those that take one."""
-    return [
-        summarise(name, classes, imgsz, backbone if is_ssd else None)
-        for name in MODEL_NAMES
-        if not (is_ssd := variant_of(name).host == "ssd")
-        or (imgsz or SsdModel.IMGSZ) >= SsdModel.LEAST_SIDE
-    ]
+    found = []
+    for name in MODEL_NAMES:
+        if variant_of(name).host != "ssd":
+            found.append(summarise(name, classes, imgsz))
+        elif imgsz is None or imgsz >= SsdModel.LEAST_SIDE:
+            found.append(summarise(name, classes, imgsz, backbone))
+    return found
 
 
 def summarise(

@@ -17,7 +17,7 @@ from rsfast.training.trainer import Trainer
 
 YOLO_SIDE, STEPS, STEPS_A_CHECK = 192, 300, 10
 # Of the source, so that objects span four to six cells of YOLO's finest map. On a batch that never
-# changes, its assignment can leave smaller ones without any signal for good.
+# changes, some smaller ones stay unlearned.
 WINDOW, WINDOW_AT_STRIDE_16 = 256, 160
 QUICK = ["rs-featfusenet", "yolov5n", "yolov3-tiny", "ghostnet", "mobilenetv3"]
 CASES = [

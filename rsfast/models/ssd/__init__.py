@@ -17,7 +17,7 @@ from rsfast.ops.multibox_loss.predictions import PriorPredictions
 FOCAL_GAMMA, NEGATIVES_A_MATCH = 2.0, 3
 # Each module and its levels, in the order that they apply. The last level is a single cell.
 PLACES = {"sfe": (SFE, (0, 1)), "fpam": (FPAM, (0,)), "dfe": (DFE, (2, 3, 4))}
-# VGG and the head have no norms, and do not bear the YOLO family's rate.
+# Lower than the YOLO family's, since VGG and the head have no norms. The second is the paper's.
 LEARNING_RATE, BACKBONE_RATE = 5e-4, 1e-4
 
 
