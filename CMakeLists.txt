@@ -22,7 +22,8 @@ if(RSFAST_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
-pybind11_add_module(_native NO_EXTRAS csrc/bindings.cpp)
+pybind11_add_module(_native NO_EXTRAS csrc/python/bindings.cpp csrc/python/replay.cpp)
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 
 # The same sources, once for each instruction set. The choice is made at run time.
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)

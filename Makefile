@@ -5,7 +5,7 @@ REPORT ?= docs/results
 BIN := $(VENV)/bin
 # One install for both extras, since each compiles the extension.
 DEVELOPING := $(VENV)/with-test,lint
-SOURCES := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*.cpp csrc/*/*)
+SOURCES := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*/*)
 
 .PHONY: demo test lint bench overfit test-slow sanitize gpu gpu-build gpu-test gpu-sanitize gpu-bench
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.jit import JITFunction
 
 PACKAGES = ("attention", "ema", "norm_act", "pfem")
@@ -41,7 +41,7 @@ class Launches(TorchDispatchMode):
             package = next(p for p in PACKAGES if name.startswith(p))
             launcher = getattr(import_module(f"rsfast.ops.{package}.triton"), name)
             with self, mock.patch.object(JITFunction, "run") as launch:
-                launcher(*arguments, *(result if isinstance(result, tuple) else [result]))
+                launcher(*arguments, *(t for t in tree_leaves(result) if t is not None))
             self.counts[name] += launch.call_count
         elif name == "convolution_backward":
             self.counts[name] += sum(arguments[-1])

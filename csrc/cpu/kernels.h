@@ -78,7 +78,7 @@ using MultiboxLossForward = void(const MultiboxLoss&, Schedule);
 using MultiboxLossBackward = void(const MultiboxGradient&, Schedule);
 using PaintMosaic = void(const Mosaic&, Schedule);
 using SumMaps = void(const Few<Tensor, 4>& maps, Out total, int threads);
-using SuppressOverlaps = Index(In boxes, In labels, float iou_threshold, Out kept);
+using SuppressOverlaps = void(In boxes, In firsts, float threshold, Out verdicts, Schedule);
 
 #define RSFAST_CPU_KERNELS(X)                       \
   X(EmaForward, ema_forward)                        \

@@ -23,5 +23,7 @@ void detection_loss_backward(const LossGradient&, Stream);
 void multibox_loss_forward(const MultiboxLoss&, Stream);
 void multibox_loss_backward(const MultiboxGradient&, Stream);
 void mosaic(const Mosaic&, Stream);
+void suppress_overlaps(const Tensor& boxes, const Tensor& firsts, float threshold,
+                       const Tensor& verdicts, Stream);
 
 }  // namespace rsfast::cuda

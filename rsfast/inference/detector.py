@@ -78,28 +78,33 @@ class Detector:
         self, images: Sequence[Prepared], conf: float, iou: float | None = None
     ) -> list[Detections]:
         """For images of one padded size, as one batch."""
-        outputs = self.model(self.batch_of(images)).cpu()
-        return [self.select(*pair, conf, iou)[0] for pair in zip(outputs, images, strict=True)]
+        return [
+            found for found, _ in self.select(self.model(self.batch_of(images)), images, conf, iou)
+        ]
 
     def select(
-        self, output: Tensor, image: Prepared, conf: float, iou: float | None = None
-    ) -> tuple[Detections, Tensor]:
-        """The detections in one image's output, and the anchor that each comes from."""
+        self, outputs: Tensor, images: Sequence[Prepared], conf: float, iou: float | None = None
+    ) -> list[tuple[Detections, Tensor]]:
+        """The detections in each image's output, and the anchor that each comes from."""
         iou = self.model.NMS_IOU if iou is None else iou
         if not (0 <= conf <= 1 and 0 <= iou <= 1):
             raise ValueError(f"conf and iou must be between 0 and 1, not {conf} and {iou}.")
-        if not output.isfinite().all():
+        if not outputs.isfinite().all():
             raise ValueError("The model's outputs are not finite, so its weights are damaged.")
-        scores, labels = output[4:].max(0)
-        centres, sizes = output[:2].T, output[2:4].T
-        limits = torch.tensor(image.source_size * 2, dtype=torch.float32)
+        scores, labels = outputs[:, 4:].max(1)
+        owners, anchors = (scores > conf).nonzero().unbind(1)
+        scores, labels = scores[owners, anchors], labels[owners, anchors]
+        centres, sizes = outputs[owners, :4, anchors].chunk(2, dim=1)
+        extents = outputs.new_tensor([(i.source_size * 2, i.scaled_size * 2) for i in images])
+        limits, scaled = extents[owners].unbind(1)
         boxes = torch.cat([centres - sizes / 2, centres + sizes / 2], dim=1)
-        boxes = (
-            (boxes * (limits / torch.tensor(image.scaled_size * 2))).clamp(min=0).minimum(limits)
-        )
-        found = ((scores > conf) & (boxes[:, 2:] > boxes[:, :2]).all(1)).nonzero()[:, 0]
-        found = found[nms(boxes[found], scores[found], labels[found], iou)]
-        return Detections(boxes[found], scores[found], labels[found], self.names), found
+        boxes = (boxes * (limits / scaled)).clamp(min=0).minimum(limits)
+        kept = nms(boxes, scores, owners * len(self.names) + labels, iou)
+        kept = kept[(boxes[kept, 2:] > boxes[kept, :2]).all(1)]
+        owners, order = owners[kept].cpu().sort(stable=True)
+        counts = owners.bincount(minlength=len(images)).tolist()
+        parts = (t[kept].cpu()[order].split(counts) for t in (boxes, scores, labels, anchors))
+        return [(Detections(b, s, c, self.names), a) for b, s, c, a in zip(*parts, strict=True)]
 
 
 def load(weights: StrPath, device: str | int | torch.device | None = None) -> Detector:

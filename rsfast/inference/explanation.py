@@ -46,13 +46,13 @@ def explain(
         pixels = detector.batch_of([image]).requires_grad_()
         with _watching(model, layer) as maps:
             predictions = model.predictions(pixels)
-        output = predictions.decode()[0].detach().cpu()
-        found, anchors = detector.select(output, image, conf)
+        output = predictions.decode().detach().cpu()
+        [(found, anchors)] = detector.select(output, [image], conf)
         chosen = torch.isin(found.labels, labels)
         if not chosen.any():
             others = ~torch.isin(torch.arange(len(detector.names)), labels)
-            output[4:][others] = -1
-            found, anchors = detector.select(output, image, 0.0)
+            output[0, 4:][others] = -1
+            [(found, anchors)] = detector.select(output, [image], 0.0)
             chosen = torch.arange(len(found)) == 0
         found = Detections(
             found.boxes[chosen], found.scores[chosen], found.labels[chosen], found.names

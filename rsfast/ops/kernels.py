@@ -26,6 +26,15 @@ def extension() -> ModuleType:
 
 
 @cache
+def has_extension() -> bool:
+    try:
+        extension()
+    except ImportError:
+        return False
+    return True
+
+
+@cache
 def instruction_sets() -> tuple[str, ...]:
     """The instruction sets that this CPU and this build share, fastest first."""
     return tuple(extension().instruction_sets())
@@ -58,8 +67,13 @@ def cpu_kernels() -> ModuleType:
 def shared_kernels(x: torch.Tensor) -> tuple[ModuleType, tuple[int, int]]:
     """The CPU or CUDA build of csrc/common's kernels, and their last argument: where to run."""
     if x.is_cuda:
-        return extension().cuda, (x.device.index, torch.cuda.current_stream(x.device).cuda_stream)
+        return extension().cuda, (x.get_device(), stream_of(x))
     return cpu_kernels(), (torch.get_num_threads(), TASK_STEP)
+
+
+def stream_of(x: torch.Tensor) -> int:
+    """As torch.cuda.current_stream, without the microseconds that its Python takes."""
+    return torch._C._cuda_getCurrentRawStream(x.get_device())
 
 
 def runs_triton(tensor: torch.Tensor) -> bool:

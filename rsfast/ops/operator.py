@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rsfast.ops import backend, kernels
+from rsfast.ops.replay import Replayed
 
 Tensors = tuple[Tensor, ...]
 
@@ -35,10 +36,10 @@ class Operator:
         has_triton = gpu_kernels == "triton"
 
         @cache
-        def launcher(triton: bool) -> Callable[..., None]:
-            return getattr(
-                import_module(f"{package}.{'triton' if triton else 'native'}"), self.name
-            )
+        def launcher(triton: bool, on_gpu: bool) -> Callable[..., None]:
+            module = import_module(f"{package}.{'triton' if triton else 'native'}")
+            function = getattr(module, self.name)
+            return Replayed(function) if triton and on_gpu and kernels.has_extension() else function
 
         def returned(outputs: Tensors) -> Any:
             return outputs if len(outputs) > 1 else next(iter(outputs), None)
@@ -47,22 +48,35 @@ class Operator:
             return returned(allocate(*arguments))
 
         def run(*arguments: Any) -> Any:
+            x = arguments[0]
+            if (on_gpu := x.is_cuda) and x.get_device() != torch._C._cuda_getDevice():
+                with torch.cuda.device_of(x):
+                    return run(*arguments)
             outputs = allocate(*arguments)
-            launcher(has_triton and kernels.runs_triton(arguments[0]))(*arguments, *outputs)
+            launcher(has_triton and kernels.runs_triton(x), on_gpu)(*arguments, *outputs)
             return returned(outputs)
 
-        def run_on_gpu(*arguments: Any) -> Any:
-            with torch.cuda.device(arguments[0].device.index):
-                return run(*arguments)
-
-        _library.impl(self.name, run, "CPU")
-        _library.impl(self.name, run_on_gpu, "CUDA")
+        self.run = run
+        for device in ("CPU", "CUDA"):
+            _library.impl(self.name, run, device)
         torch.library.register_fake(self.overload, fake, lib=_library)
 
     def __call__(self, *arguments: Any) -> Any:
         """Run without recording a gradient."""
+        if _needs_no_dispatcher(arguments):
+            return self.run(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return self.overload(*arguments)
+
+
+def _needs_no_dispatcher(arguments: Sequence[Any]) -> bool:
+    """Whether it would only pass the arguments on, which takes longer than a launch."""
+    return (
+        not (torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack())
+        and (arguments[0].is_cuda or arguments[0].is_cpu)
+        and kernels.has_extension()
+        and kernels.extension().are_ordinary(arguments)
+    )
 
 
 def differentiable(

@@ -1,4 +1,4 @@
-"""What the Triton kernels share. Grids are one-dimensional, since the other axes end at 65,535."""
+"""What the Triton kernels share."""
 
 import triton
 import triton.language as tl
@@ -45,6 +45,11 @@ def rounded(value, dtype: tl.constexpr):
 @triton.jit
 def store_float(pointer, value, mask):
     tl.store(pointer, rounded(value, pointer.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def blend(running, value, momentum, mask):
+    store_float(running, load_float(running, mask) * (1 - momentum) + value * momentum, mask)
 
 
 @triton.jit

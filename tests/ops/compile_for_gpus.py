@@ -22,6 +22,7 @@ from rsfast.diagnostics.cases import FORMATS, PfemGate, laid_out
 from rsfast.nn import EMA
 from rsfast.ops import attention, kernels, norm_act
 from rsfast.ops.devices import DTYPES
+from rsfast.ops.replay import Recorder
 from rsfast.ops.triton_common import probe
 
 
@@ -100,7 +101,18 @@ def fifty_sizes(dtype):
         run_attention(side * (side + 3), 4, 64, 64, dtype)
 
 
-def resources(kernel):
+def parameter_sizes(kernel, arguments):
+    """In bytes: as a recording has them, and as the PTX does, before Triton's own two pointers."""
+    recorder = Recorder(arguments)
+    recorder.note_launch(kernel, 1, recorder.arguments)
+    entry = kernel.asm["ptx"].split(".entry")[1].split(")")[0]
+    return {
+        "recorded": [size for size, _, _ in recorder.launches[0][-1]],
+        "parameters": [int(bits) // 8 for bits in re.findall(r"\.param \.\D(\d+)", entry)][:-2],
+    }
+
+
+def resources(kernel, arguments):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -114,6 +126,7 @@ def resources(kernel):
         "registers": registers,
         "stack": stack,
         "tf32": "tf32" in kernel.asm["ptx"],
+        **parameter_sizes(kernel, arguments),
     }
 
 
@@ -130,7 +143,7 @@ def main(job, capability, dtype):
 
     def compile_only(function, *arguments, warmup, **options):
         if (kernel := run(function, *arguments, warmup=True, **options)) is not None:
-            compiled[kernel.hash] = kernel
+            compiled[kernel.hash] = kernel, arguments
 
     def note_key(*, key, fn, **_):
         keys.setdefault(f"{fn.module}.{fn.name}", set()).add(key)
@@ -144,7 +157,7 @@ def main(job, capability, dtype):
         globals()[job](DTYPES[dtype])
     print(
         json.dumps(
-            {name: len(k) for name, k in keys.items()} or list(map(resources, compiled.values()))
+            {name: len(k) for name, k in keys.items()} or [resources(*c) for c in compiled.values()]
         )
     )
 

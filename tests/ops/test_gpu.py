@@ -4,15 +4,27 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import rsfast
+from rsfast import ops
 from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
 from rsfast.diagnostics.accuracy import randomise, results
+from rsfast.diagnostics.cases import laid_out
 from rsfast.nn import MHSA
+from rsfast.ops.replay import Replayed
 from rsfast.training.trainer import Trainer
 from tests.models.helpers import random_targets
-from tests.ops.helpers import assert_accurate, assert_same_results, build, every_module, inputs_for
+from tests.ops.helpers import (
+    assert_accurate,
+    assert_same_results,
+    build,
+    every_block,
+    every_layout,
+    every_module,
+    inputs_for,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -127,3 +139,39 @@ def test_batches_equal_the_cpus(scenes, monkeypatch, cache_bytes):
 def test_heads_too_wide_for_shared_memory(launches):
     assert_accurate(randomise(MHSA(512, 1)).cuda(), torch.randn(2, 512, 5, 7, device="cuda"))
     assert launches == []
+
+
+@every_module
+@every_layout
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_replayed_launches_give_tritons_own_bits(name, layout, dtype, monkeypatch):
+    def outcome():
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            return results(module, inputs, "fused")
+
+    module = build(name, "cuda", dtype)
+    for _ in range(2):  # the first records, on other tensors
+        inputs = [laid_out(t.to(dtype), layout) for t in inputs_for(name, "cuda")]
+        replayed = outcome()
+    monkeypatch.setattr(Replayed, "__call__", lambda self, *a: self.launcher(*a))
+    assert_same_results(replayed, outcome(), rtol=0, atol=0)
+
+
+@every_block
+def test_a_second_call_does_not_go_through_triton(name, monkeypatch):
+    module, inputs = build(name, "cuda", torch.float16), inputs_for(name, "cuda")
+    expected = results(module, [inputs[0].half()], "fused")
+    monkeypatch.setattr("triton.runtime.jit.JITFunction.run", None)
+    assert_same_results(results(module, [inputs[0].half()], "fused"), expected)
+
+
+def test_a_recording_tells_apart_aliases_alignments_and_options():
+    norm, memory = (
+        randomise(torch.nn.BatchNorm2d(16)).cuda().eval(),
+        torch.randn(600, device="cuda"),
+    )
+    x, other, shifted = (memory[i : i + 256].view(1, 16, 4, 4) for i in (0, 256, 1))
+    for maps, slope in [((x, x), 0.1), ((x, other), 0.1), ((shifted, x), 0.1), ((x, x), 0.3)]:
+        with rsfast.use_backend("fused"):
+            found = ops.norm_act(maps[0], norm, maps[1], activation="leaky_relu", slope=slope)
+        torch.testing.assert_close(found, F.leaky_relu(norm(maps[0]), slope) + maps[1])

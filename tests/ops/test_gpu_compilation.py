@@ -14,7 +14,7 @@ from rsfast.ops import kernels
 triton = pytest.importorskip("triton")
 
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
-KERNELS = 15  # two for EMA, two for attention, seven for the PFEM gate, four for batch norm
+KERNELS = 17  # three for EMA, two for attention, eight for the PFEM gate, four for batch norm
 
 
 def compile_for_gpus(*arguments):
@@ -38,6 +38,7 @@ def test_model_shapes_fit_without_spills_or_tf32(capability, dtype):
     assert [
         k for k in found if k["shared"] > SHARED_MEMORY[capability] or k["stack"] or k["tf32"]
     ] == []
+    assert [k for k in found if k["recorded"] != k["parameters"]] == []
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -45,6 +46,7 @@ def test_unusual_shapes_fit_the_smallest_shared_memory(dtype):
     found = compile_for_gpus("unusual_shapes", 86, dtype)
     assert len({k["kernel"] for k in found}) == KERNELS + 1  # and the probe
     assert [k for k in found if k["shared"] > SHARED_MEMORY[86]] == []
+    assert [k for k in found if k["recorded"] != k["parameters"]] == []
     # The last launches allow TF32, which only float32 attention takes up.
     assert sum(k["tf32"] for k in found) == (2 if dtype == "float32" else 0)
 

@@ -22,3 +22,16 @@ def test_matches_torchvision(any_device, build, count, threshold):
 def test_ties_keep_the_earlier_box_and_far_coordinates_stay_apart():
     boxes = torch.tensor([[0, 0, 4, 4], [0, 0, 4, 4], [0, 0, 4, 4], [3, 3, 7, 7]]) + 100_000.0
     assert nms(boxes, torch.ones(4), torch.tensor([900, 900, 5, 900]), 0.5).tolist() == [0, 2, 3]
+
+
+def test_a_crowd_and_a_long_chain(any_device):
+    """In the chain, each box's fate hangs on that of the one before it."""
+    oracle = pytest.importorskip("torchvision.ops")
+    crowd = random_boxes(6000).round() + torch.randint(300, (6000, 2)).repeat(1, 2)
+    chain = torch.tensor([0.0, 1000, 10, 1010]) + torch.arange(3000)[:, None] * torch.tensor(
+        [2, 0] * 2
+    )
+    boxes, scores = torch.cat([crowd, chain]), torch.linspace(1, 0, 9000)
+    found = nms(*(t.to(any_device) for t in (boxes, scores, torch.zeros(9000))), 0.5)
+    assert found.tolist() == oracle.nms(boxes, scores, 0.5).tolist()
+    assert found[-1500:].tolist() == list(range(6000, 9000, 2))

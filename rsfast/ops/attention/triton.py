@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rsfast.ops.attention.triton_kernels import backward_kernel, forward_kernel
+from rsfast.ops.replay import do_not_record, launch
 from rsfast.ops.triton_common import ALL_REGISTERS, ceil_div, power_of_two
 
 
@@ -59,11 +60,15 @@ def _launch(
     value_tile = max(16, min(power_of_two(values), _chunk_width(qkv)))
     full_precision = qkv.dtype is torch.float32
     tf32 = full_precision and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    if full_precision:
+        do_not_record()
     block, step, warps, stages = _tiles(
         key_tile + value_tile, full_precision, kernel is backward_kernel
     )
     rest = y if remainder is None else remainder
-    kernel[(batch * heads * chunks * ceil_div(tokens, block),)](
+    launch(
+        kernel,
+        batch * heads * chunks * ceil_div(tokens, block),
         *own_arguments,
         *(qkv, qkv.stride(), y, y.stride(), rest, rest.stride(), row_stats, tokens, scale),
         *(heads, keys, values, chunks, key_tile, value_tile, block, step),

@@ -17,7 +17,9 @@ from rsfast.ops.ema.triton_forward import (
     pointers,
     transposed,
 )
-from rsfast.ops.triton_common import load_float, store_float
+from rsfast.ops.triton_common import load_float, span, store_float
+
+ROWS, COLUMNS = tl.constexpr(256), tl.constexpr(8)
 
 
 @triton.jit
@@ -258,3 +260,13 @@ def backward_kernel(
                 is_read[:, None], load_float(d_taps + tap * k + c, c < k)[None, :], 0.0
             )
         store_float(pointers(output, h, w, c), total, mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def sum_rows_kernel(table, sums, rows, columns):
+    column = span(tl.program_id(0) * COLUMNS, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, rows, ROWS):
+        row = span(first, ROWS)[:, None]
+        total += load_float(table + row * columns + column, (row < rows) & (column < columns))
+    tl.store(sums + column, tl.sum(total, 0), mask=column < columns)

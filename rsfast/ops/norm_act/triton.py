@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rsfast.ops.norm_act import triton_kernels as kernels
+from rsfast.ops.replay import launch, scratch
 from rsfast.ops.triton_tiles import TILE_WARPS, Tiling
 
 # Two for each multiprocessor of an H100. More would each have more partial sums to add up.
@@ -16,11 +16,11 @@ class _Job(Tiling):
     def __init__(self, dense: Tensor) -> None:
         super().__init__(dense)
         self.parts = max(1, min(self.images * self.chunks, PROGRAMS // self.blocks))
-        self.gathered = dense.new_empty(2, self.parts, self.channels, dtype=torch.float32)
+        self.gathered = scratch(dense, 2 * self.parts * self.channels)
 
     def launch(self, kernel: Any, *arguments: Any) -> None:
-        grid = (self.parts * self.blocks,)
-        kernel[grid](*arguments, self.parts, *self.sizes, *self.tile, num_warps=TILE_WARPS)
+        shared = (self.parts, *self.sizes, *self.tile)
+        launch(kernel, self.parts * self.blocks, *arguments, *shared, num_warps=TILE_WARPS)
 
 
 def norm_act(*arguments: Any) -> None:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from rsfast.ops.norm_act.triton_activations import activated, through_activation
-from rsfast.ops.triton_common import load_float, span, store_float
+from rsfast.ops.triton_common import blend, load_float, span, store_float
 from rsfast.ops.triton_tiles import own_channels, pointers, tile_at
 
 PARTS_STEP = tl.constexpr(64)
@@ -85,11 +85,6 @@ def batch_moments(gathered, parts, c, images, channels, area, POSITIONS: tl.cons
     count = tl.cast(images, tl.float32) * area
     variance = (squares - sums * (sums / count)) / count
     return origin + sums / count, tl.where(variance < 0, 0.0, variance)
-
-
-@triton.jit
-def blend(running, value, momentum, mask):
-    store_float(running, load_float(running, mask) * (1 - momentum) + value * momentum, mask)
 
 
 @triton.jit(do_not_specialize=FREE)

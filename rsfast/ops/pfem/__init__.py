@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from rsfast.ops.backend import use_kernel
 from rsfast.ops.checks import autocast_dtype, check_map, check_tensors, is_plain, is_plain_conv
 from rsfast.ops.convolution import convolution
+from rsfast.ops.kernels import runs_triton
 from rsfast.ops.layout import empty_map, memory_format
 from rsfast.ops.operator import Operator, Tensors, differentiable, split_gradients
 from rsfast.ops.pfem import reference
@@ -51,14 +52,30 @@ def pfem_gate(
         running = [t for norm in norms for t in (norm.running_mean, norm.running_var)]
         check_map("PFEM", x, c)
         check_tensors("PFEM", x, parameters + running, [(c,)] * 6 + [(c, c, 1, 1)] + [(c,)] * 7)
+        batches = [norm.num_batches_tracked for norm in norms]
+        check_tensors("PFEM", x, batches, [()] * 3)
         fixed = [t for norm in norms for t in fixed_statistics(norm, x)]
         maps = _in_kernel_dtypes(x, first, second)
     if not use_kernel(maps[0], "triton", plain):
         y = reference.pfem_gate((x, first, second), norms, gate)
         return y.contiguous(memory_format=memory_format(x))
     y, moments, _, _ = _fused(*maps, *parameters, *fixed, [norm.eps for norm in norms])
-    update_running_statistics(norms, moments)
+    if _tracks_in_one_launch(x, norms):
+        with torch.no_grad():
+            _track(moments, running, batches, norms[0].momentum)
+    else:
+        update_running_statistics(norms, moments)
     return y
+
+
+def _tracks_in_one_launch(x: Tensor, norms: Sequence[nn.BatchNorm2d]) -> bool:
+    momentum = norms[0].momentum
+    return (
+        not torch.compiler.is_compiling()
+        and (runs_triton(x) or x.is_meta)
+        and momentum is not None
+        and all(n.training and n.track_running_stats and n.momentum == momentum for n in norms)
+    )
 
 
 def _in_kernel_dtypes(x: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -126,5 +143,10 @@ _backward = Operator(
     "pfem_gate_backward(Tensor dy, Tensor[] maps, Tensor?[] parameters, Tensor[] saved)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     _allocate_gradients,
+)
+_track = Operator(
+    __name__,
+    "pfem_track(Tensor moments, Tensor(a!)[] running, Tensor(b!)[] batches, float momentum) -> ()",
+    lambda *_: (),
 )
 _fused = differentiable(_forward, _gradients, _unfused)

@@ -7,7 +7,7 @@ operator's order.
 import triton
 import triton.language as tl
 
-from rsfast.ops.triton_common import load_float, span, store_float
+from rsfast.ops.triton_common import blend, load_float, span, store_float
 from rsfast.ops.triton_tiles import locate_tile, pointers
 
 # Per-channel kernels walk what the tiles gathered in blocks of this many images and chunks.
@@ -211,3 +211,15 @@ def activate_kernel(
     tl.store(pooled + (2 * images + image) * channels + c, gate, mask=(c < channels) & (chunk == 0))
     t = branch_sum(maps, parameters, moments, gate, tile, channels)[0]
     store_float(pointers(y, tile), t * tl.sigmoid(t), mask)
+
+
+@triton.jit
+def track_kernel(moments, running, batches, momentum, channels):
+    """`running` has each norm's mean and variance, each with its stride."""
+    c = span(tl.program_id(0) * GATE_STEP, GATE_STEP)
+    for i in tl.static_range(6):
+        value = load_float(moments + (i % 2 * 3 + i // 2) * channels + c, c < channels)
+        blend(running[i][0] + c * running[i][1], value, momentum, c < channels)
+    if tl.program_id(0) == 0:
+        for m in tl.static_range(3):
+            tl.atomic_add(batches[m], 1, sem="relaxed")

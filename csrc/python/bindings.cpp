@@ -1,8 +1,4 @@
-// The Python module rsfast._native. It reads torch tensors through their Python attributes, so one
-// build serves every torch version.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
+// The Python module rsfast._native: the kernels, and the conversion of their arguments.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -10,31 +6,14 @@
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "python/module.h"
 #ifdef RSFAST_CUDA
 #include "cuda/launchers.h"
 #endif
 
-namespace py = pybind11;
 using namespace rsfast;
 
 namespace {
-
-// Interned names and torch's dtype objects. They live as long as the process.
-struct TorchNames {
-  py::handle data_ptr, dtype, shape, stride, dtypes[5];
-} torch_names;
-
-void look_up_torch_names() {
-  const py::module_ torch = py::module_::import("torch");
-  const auto name = [](const char* text) { return py::handle(PyUnicode_InternFromString(text)); };
-  const auto dtype = [&](const char* text) { return py::object(torch.attr(text)).release(); };
-  torch_names = {
-      name("data_ptr"),
-      name("dtype"),
-      name("shape"),
-      name("stride"),
-      {dtype("float32"), dtype("bfloat16"), dtype("float16"), dtype("int64"), dtype("uint8")}};
-}
 
 void read_dimensions(const py::object& tuple, Index (&to)[4]) {
   const Py_ssize_t count = PyTuple_Size(tuple.ptr());
@@ -50,9 +29,9 @@ void read(py::handle source, Tensor& tensor) {
                    [&](py::handle known) { return known.is(dtype); });
   if (found == std::end(torch_names.dtypes)) throw py::type_error("no kernel takes this dtype");
   tensor.dtype = DType(found - torch_names.dtypes);
-  tensor.data = PyLong_AsVoidPtr(source.attr(torch_names.data_ptr)().ptr());
+  tensor.data = address_of(source);
   read_dimensions(source.attr(torch_names.shape), tensor.size);
-  read_dimensions(source.attr(torch_names.stride)(), tensor.stride);
+  read_dimensions(call_method(source, torch_names.stride), tensor.stride);
 }
 
 // Faulting in a fresh map 4 KB at a time can take longer than the kernel that fills it. As NumPy
@@ -210,6 +189,7 @@ std::vector<std::string> instruction_sets() {
 PYBIND11_MODULE(_native, module) {
   look_up_torch_names();
   module.def("instruction_sets", instruction_sets);
+  define_replay(module);
   RSFAST_SUBMODULE(baseline)
 #ifdef RSFAST_X86
   RSFAST_SUBMODULE(avx2)
@@ -226,5 +206,6 @@ PYBIND11_MODULE(_native, module) {
   define(kernels, "multibox_loss_forward", cuda::multibox_loss_forward);
   define(kernels, "multibox_loss_backward", cuda::multibox_loss_backward);
   define(kernels, "mosaic", cuda::mosaic);
+  define(kernels, "suppress_overlaps", cuda::suppress_overlaps);
 #endif
 }
