@@ -1,10 +1,23 @@
 """Writing results without losing earlier ones."""
 
+import io
 import itertools
 import os
+import re
 from pathlib import Path
 
+from PIL.Image import Image, registered_extensions
+
 StrPath = str | os.PathLike[str]
+
+
+def numbered(stem: Path) -> list[Path]:
+    """Those of stem, stem2, stem3, ... that exist."""
+    return [
+        p
+        for p in stem.parent.glob(f"{stem.name}*")
+        if re.fullmatch(r"\d*", p.name[len(stem.name) :])
+    ]
 
 
 def new_folder(stem: Path) -> Path:
@@ -29,5 +42,13 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:  # a failed write names no file
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def save_image(image: Image, path: Path) -> None:
+    """Atomically, in the format of the path's suffix."""
+    image.save(content := io.BytesIO(), registered_extensions()[path.suffix.lower()])
+    write_atomically(path, content.getvalue())

@@ -3,6 +3,9 @@ from pathlib import Path
 
 ORDER = [
     "files",
+    "names",
+    "bands",
+    "processes",
     "ops",
     "nn",
     "models",

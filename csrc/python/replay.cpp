@@ -95,7 +95,9 @@ struct Driver {
   struct Symbol {
     void* address;
     template <class Function>
-    operator Function*() const { return reinterpret_cast<Function*>(address); }
+    operator Function*() const {
+      return reinterpret_cast<Function*>(address);
+    }
   };
 
   Symbol find(const char* name) const {

@@ -1,20 +1,21 @@
 """The `rsfast` command. Commands import torch only when they run, so that --help is quick."""
 
+import sys
 import warnings
 from typing import Any
 
 import typer
 
-from rsfast.cli import detection, diagnostics, models, pictures
+from rsfast.cli import data, detection, diagnostics, models, pictures
 from rsfast.cli.output import tell
 
 app = typer.Typer(
     help="Fused kernels and detectors for aerial and satellite images.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 for command in (
+    data.data,
     detection.train,
     detection.val,
     pictures.predict,
@@ -31,14 +32,28 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     tell(f"Warning: {message}")
 
 
+def _mistake(error: Exception) -> str | None:
+    """The line for an error that is no fault of rsfast's."""
+    if hasattr(error, "format_message"):  # of the command line's parser
+        return error.format_message()
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    if isinstance(error, ValueError | OSError | FloatingPointError | MemoryError):
+        return str(error) or "The machine ran out of memory."
+    from torch import OutOfMemoryError
+
+    from rsfast.ops import BackendError
+
+    return str(error) if isinstance(error, BackendError | OutOfMemoryError) else None
+
+
 def main() -> None:
     warnings.showwarning = _show_warning
     try:
-        app(prog_name="rsfast")
+        status = app(sys.argv[1:] or ["--help"], prog_name="rsfast", standalone_mode=False)
     except Exception as error:
-        from rsfast.ops import BackendError
-
-        if not isinstance(error, ValueError | OSError | FloatingPointError | BackendError):
+        if (mistake := _mistake(error)) is None:
             raise
-        tell(f"Error: {error}")
-        raise SystemExit(1) from None
+        tell(f"Error: {' '.join(mistake.splitlines())}")
+        status = getattr(error, "exit_code", 1)
+    raise SystemExit(status)

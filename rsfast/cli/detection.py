@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import rsfast
+from rsfast.cli.data import DATA_HELP, BandSet, Data, Format
 from rsfast.cli.output import (
     USUAL_IMGSZ,
     Backbone,
@@ -20,11 +21,9 @@ from rsfast.cli.output import (
 if TYPE_CHECKING:
     from rsfast.evaluation import Metrics
 
-Data = Annotated[Path, Argument(help="A folder in NWPU VHR-10's layout.")]
-
 
 def train(
-    data: Data,
+    data: Annotated[Path | None, Argument(help=DATA_HELP, show_default=False)] = None,
     model: Annotated[
         str | None,
         Option(
@@ -35,11 +34,25 @@ def train(
     weights: Annotated[
         Path | None, Option(help="Start from rsfast's weights, or an Ultralytics YOLOv8n .pt file.")
     ] = None,
-    epochs: Annotated[int, Option(help="Passes over the training images.")] = 100,
+    epochs: Annotated[
+        int | None, Option(help="Passes over the training images.", show_default="100")
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on with the run in --out, or with the latest.")
+    ] = False,
+    format: Format = None,
+    bands: BandSet = None,
+    split: Annotated[
+        str | None, Option(help="The split to train on.", show_default="train")
+    ] = None,
+    val_split: Annotated[
+        str | None, Option(help="The split to validate on.", show_default="val")
+    ] = None,
     backbone: Backbone = None,
     pretrained: Annotated[
-        bool, Option(help="Start ssd, fessd or mobilenetv3 from a downloaded ImageNet backbone.")
-    ] = False,
+        bool | None,
+        Option(help="Start ssd, fessd or mobilenetv3 from a downloaded ImageNet backbone."),
+    ] = None,
     box_loss: Annotated[
         str | None,
         Option(
@@ -61,10 +74,19 @@ def train(
         int | None,
         Option(help="The long side that images are resized to.", show_default=USUAL_IMGSZ),
     ] = None,
-    batch: Annotated[int, Option(help="Images for each update.")] = 16,
+    batch: Annotated[
+        int | None, Option(help="Images for each update, over all processes.", show_default="16")
+    ] = None,
     device: Device = None,
-    precision: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto",
-    seed: Annotated[int, Option(help="Of the initial weights and the augmentation.")] = 0,
+    precision: Annotated[
+        str | None, Option(help="auto, float32, bfloat16 or float16.", show_default="auto")
+    ] = None,
+    seed: Annotated[
+        int | None, Option(help="Of the initial weights and the augmentation.", show_default="0")
+    ] = None,
+    sync_bn: Annotated[
+        bool | None, Option("--sync-bn", help="Under torchrun on GPUs, use SyncBatchNorm.")
+    ] = None,
     cache: Annotated[
         float | None,
         Option(
@@ -79,27 +101,14 @@ def train(
     json: Json = False,
 ) -> None:
     """Train a detector."""
-    result = rsfast.train(
-        data,
-        model,
-        epochs,
-        weights=weights,
-        backbone=backbone,
-        pretrained=pretrained,
-        box_loss=box_loss,
-        gamma=gamma,
-        focus=focus,
-        imgsz=imgsz,
-        batch=batch,
-        device=device,
-        precision=precision,
-        seed=seed,
-        cache=cache,
-        graphs=graphs,
-        out=out,
-    )
+    options = {key: value for key, value in locals().items() if key != "json"}
+    result = rsfast.train(**options)
+    if not result.leads:
+        return
     if json:
-        print_json(asdict(result))
+        history = [asdict(epoch) for epoch in result.history]
+        paths = {"folder": result.folder, "best": result.best, "last": result.last}
+        print_json(paths | {"metrics": result.metrics.without_curves(), "history": history})
     else:
         _print_metrics(result.metrics)
         print(f"Best weights: {result.best}")
@@ -112,25 +121,42 @@ def val(
         str | None,
         Option(help="train, val, test or all.", show_default="val, or all without split lists"),
     ] = None,
+    format: Format = None,
+    max_detections: Annotated[
+        int | None,
+        Option(
+            help="For each image and class. pycocotools takes 100.",
+            show_default="300, or more for dense scenes",
+        ),
+    ] = None,
+    out: Annotated[Path | None, Option(help="A folder for the figures and the plots.")] = None,
     device: Device = None,
     json: Json = False,
 ) -> None:
-    """Measure a detector's mAP."""
-    metrics = rsfast.evaluate(rsfast.load(weights, device), data, split)
+    """Measure a detector's mAP, precision and recall."""
+    detector = rsfast.load(weights, device)
+    metrics = rsfast.evaluate(
+        detector, data, split, format=format, max_detections=max_detections, out=out
+    )
     if json:
-        print_json(asdict(metrics))
+        print_json(metrics.without_curves())
     else:
         _print_metrics(metrics)
 
 
-def _print_metrics(metrics: "Metrics") -> None:
-    rows = [(name, c.boxes, c.ap50, c.ap50_95) for name, c in metrics.classes.items()]
-    rows.append(("mean (mAP)", metrics.boxes, metrics.map50, metrics.map50_95))
+def _print_metrics(m: "Metrics") -> None:
+    rows: list[tuple[str, int, *tuple[float | None, ...]]] = [
+        (name, c.boxes, c.precision, c.recall, c.f1, c.ap50, c.ap50_95)
+        for name, c in m.classes.items()
+    ]
+    rows.append(("mean (mAP)", m.boxes, m.precision, m.recall, m.f1, m.map50, m.map50_95))
+    rows += [
+        (f"{size} objects", s.boxes, None, None, None, s.map50, s.map50_95)
+        for size, s in m.sizes.items()
+    ]
     print_table(
-        ["Class", "Boxes", "AP50", "AP50-95"],
-        [(name, boxes, f"{ap50:.3f}", f"{ap:.3f}") for name, boxes, ap50, ap in rows],
+        ["Class", "Boxes", "Precision", "Recall", "F1", "AP50", "AP50-95"],
+        [(name, n, *("" if v is None else f"{v:.3f}" for v in rest)) for name, n, *rest in rows],
     )
-    print(
-        f"{metrics.images} images, COCO's protocol, up to {metrics.max_detections} detections "
-        "for each image and class."
-    )
+    print(f"{m.images:,} images, by {m.protocol}.")
+    print(f"Precision, recall and F1 are at IoU 0.5, for scores from {m.conf:.3f} (the best F1).")

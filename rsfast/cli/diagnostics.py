@@ -96,7 +96,8 @@ def bench(
 
 def demo(device: Device = None) -> None:
     """Check and time the ops, then train on generated scenes and draw what is found."""
-    from rsfast.diagnostics.demo import draw_held_out_scenes, train_on_scenes
+    from rsfast.diagnostics.demo import train_on_scenes
+    from rsfast.evaluation.report import PREDICTIONS
     from rsfast.files import new_folder
     from rsfast.ops.devices import resolve_device
 
@@ -107,7 +108,7 @@ def demo(device: Device = None) -> None:
     print(
         f"Held-out scenes: mAP50 {result.metrics.map50:.3f}, mAP50-95 {result.metrics.map50_95:.3f}"
     )
-    print(f"Picture: {draw_held_out_scenes(result, where)}")
+    print(f"Picture: {result.folder / PREDICTIONS}")
 
 
 def _print_machine(machine: dict[str, str]) -> None:

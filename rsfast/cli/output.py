@@ -25,7 +25,16 @@ USUAL_IMGSZ = "640, or 300 for ssd and fessd"
 
 
 def tell(message: str) -> None:
-    print(message, file=sys.stderr)
+    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """A name from a file must not steer the terminal."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    )
 
 
 def print_json(document: Any) -> None:
@@ -42,6 +51,6 @@ def print_table(
     )
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(printable(str(cell)) for cell in row))
     width = None if sys.stdout.isatty() else 200
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)

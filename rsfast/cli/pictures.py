@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 import rsfast
+from rsfast.bands import Bands
 from rsfast.cli.output import Device, Json, WeightsFile, print_json, tell
 
 if TYPE_CHECKING:
@@ -33,8 +34,11 @@ def predict(
     json: Json = False,
 ) -> None:
     """Find objects and draw their boxes."""
+    from rsfast.inference.pictures import plan_pictures
+
     detector = rsfast.load(weights, device)
-    _draw_each(lambda image: (image, detector.predict(image, conf)), source, out, "predict", json)
+    plan = plan_pictures(source, out, "predict", detector.bands)
+    _draw_each(lambda image: (image, detector.predict(image, conf)), plan, detector.bands, json)
 
 
 def explain(
@@ -57,6 +61,7 @@ def explain(
 ) -> None:
     """Draw a Grad-CAM heat map under the boxes that it explains."""
     from rsfast.inference import draw_heat
+    from rsfast.inference.pictures import plan_pictures
 
     detector = rsfast.load(weights, device)
 
@@ -64,25 +69,24 @@ def explain(
         explanation = rsfast.explain(detector, image, layer, name=name, conf=conf)
         return draw_heat(image, explanation.heat), explanation.found
 
-    _draw_each(heated, source, out, "explain", json)
+    _draw_each(heated, plan_pictures(source, out, "explain", detector.bands), detector.bands, json)
 
 
 def _draw_each(
     look: Callable[["Image"], tuple["Image", "Detections"]],
-    source: Path,
-    out: Path | None,
-    command: str,
+    plan: list[tuple[Path, Path]],
+    bands: Bands,
     json: bool,
 ) -> None:
     """`look` gives the boxes, and the picture to draw them on."""
     from rsfast.data.images import read_image
-    from rsfast.inference.pictures import plan_pictures, save_picture
+    from rsfast.inference.pictures import save_picture
 
     records, failed = [], False
-    for image, picture in plan_pictures(source, out, command):
+    for image, picture in plan:
         try:
-            pixels = read_image(image)
-        except ValueError as error:
+            pixels = read_image(image, bands)
+        except (ValueError, FileNotFoundError) as error:
             tell(f"Error: {error}")
             failed = True
             continue

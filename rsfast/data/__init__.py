@@ -1,6 +1,6 @@
-"""Labelled images: reading them, augmenting them, and generating some."""
+"""Labelled images: reading, checking, converting, augmenting and generating them."""
 
 from rsfast.data.dataset import Dataset, Sample
-from rsfast.data.nwpu import read_nwpu as open_dataset
+from rsfast.data.formats import open_dataset, scan_dataset
 
-__all__ = ["Dataset", "Sample", "open_dataset"]
+__all__ = ["Dataset", "Sample", "open_dataset", "scan_dataset"]

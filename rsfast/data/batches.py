@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from rsfast import ops
+from rsfast.bands import RGB, Bands
 from rsfast.data.augment import plan_mosaics
 from rsfast.data.dataset import Sample
-from rsfast.data.images import BANDS, PADDING
 from rsfast.data.pool import ImagePool, default_budget
+from rsfast.data.resizing import PADDING
 from rsfast.ops.devices import staged
+from rsfast.processes import ALONE, Processes
 
 # An image's three partners in its mosaic come from a window of the latest images, so data that the
 # cache cannot hold is decoded once an epoch and not four times. A narrow window costs accuracy.
@@ -30,24 +32,35 @@ class TrainingBatches:
         device: torch.device,
         dtype: torch.dtype = torch.float32,
         cache_bytes: int | None = None,
+        bands: Bands = RGB,
+        processes: Processes = ALONE,
     ) -> None:
+        """`batch` counts the images of all the processes, and each gets an equal share of them."""
+        self.processes = processes
         self.imgsz, self.seed, self.device, self.dtype = imgsz, seed, device, dtype
         self.count = -(-len(samples) // batch)
         budget = default_budget(device) if cache_bytes is None else cache_bytes
-        window = min(len(samples), max(WINDOW_PIXELS // imgsz**2, WINDOW_BATCHES * batch))
-        self.pool = ImagePool(samples, imgsz, window, device, budget)
+        window = min(
+            len(samples), max(WINDOW_PIXELS // imgsz**2, WINDOW_BATCHES * batch // processes.count)
+        )
+        self.pool = ImagePool(samples, imgsz, window, device, budget, bands)
 
     def __len__(self) -> int:
         return self.count
 
     def epoch(self, number: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Images (B, 3, imgsz, imgsz) and targets (T, 6), on the device."""
+        """Images (B, bands, imgsz, imgsz) and targets (T, 6), on the device."""
         pool, rng = self.pool, np.random.default_rng([self.seed, number])
         order = rng.permutation(len(pool.samples))
         # Near-equal batches, since a small last one would disturb the batch norms.
         batches = np.array_split(order, len(self))
+        if (count := self.processes.count) > 1:  # a batch that does not divide repeats some images
+            rank = self.processes.rank
+            batches = [np.resize(b, len(b) + -len(b) % count)[rank::count] for b in batches]
+            order, rng = np.concatenate(batches), rng.spawn(count)[rank]
         # The window starts on the epoch's last images, so that all are partners equally often.
-        lead = np.array_split(order[-pool.ring :], -(-pool.ring // len(batches[0])))
+        last = order[-pool.ring :]
+        lead = np.array_split(last, -(-len(last) // len(batches[0])))
         loaded = pool.load([indices.tolist() for indices in (*lead, *batches)])
         recent = deque(chain.from_iterable(islice(loaded, len(lead))), maxlen=pool.ring)
         for batch in loaded:
@@ -59,5 +72,5 @@ class TrainingBatches:
                 staged(array, torch.float32, self.device).to(self.device, non_blocking=True)
                 for array in plan_mosaics(sources, self.imgsz, rng)
             )
-            shape = (BANDS, self.imgsz, self.imgsz)
+            shape = (len(pool.bands), self.imgsz, self.imgsz)
             yield ops.mosaic(pool.pixels, patches, colours, shape, PADDING, self.dtype), targets

@@ -1,72 +1,98 @@
 """A data set in memory, whatever its label format: samples, splits and problems."""
 
 import random
-import re
 import warnings
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from rsfast.data.images import image_size
+from rsfast.bands import RGB, Bands
+
+MAIN_SPLITS = ("train", "val", "test")
+# COCO's classes of size, each with the least and the largest side of a square that belongs to it.
+SIZES = {"small": (0, 32), "medium": (32, 96), "large": (96, 100_000)}
+OUTPUT_MARK = ".rsfast-output"
+SHOWN_PROBLEMS = 10
+NO_REGIONS = np.zeros((0, 5))
 
 
-class Label(NamedTuple):
-    """One box as its file gives it."""
-
-    where: str  # file and line
-    box: tuple[float, float, float, float]
-    class_index: int
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Sample:
     image: Path
     boxes: np.ndarray  # (N, 4) x1, y1, x2, y2 in the upright image's pixels
     labels: np.ndarray  # (N,) indices into the data set's names
+    # (M, 5) box and label of each crowd or difficult object, which counts neither way
+    ignored: np.ndarray = field(default_factory=lambda: NO_REGIONS)
 
 
 @dataclass(frozen=True)
 class Dataset:
     root: Path
+    format: str
     names: tuple[str, ...]
     samples: list[Sample]
-    splits: dict[str, list[Sample]] = field(default_factory=dict)  # those that the data lists
-    problems: list[str] = field(default_factory=list)  # what was mended or left out
+    splits: dict[str, list[Sample]]  # those that the data names
+    problems: list[str]  # what was mended or left out
+    errors: list[str]  # labels that cannot be read, or not with certainty
+    bands: Bands = RGB
+
+    def refuse_errors(self) -> None:
+        if errors := self.errors:
+            more = f" `rsfast data` lists {len(errors) - 1:,} more." if len(errors) > 1 else ""
+            raise ValueError(f"{errors[0]}.{more}")
+
+    def refuse_writing(self, folder: Path) -> None:
+        """Results among the images would be taken for data."""
+        own = {self.root, *{sample.image.parent for sample in self.samples}}
+        if folder.resolve() in map(Path.resolve, own):
+            raise ValueError(f"{folder} holds the data, and rsfast writes nothing there.")
+
+    def set_apart(self, folder: Path) -> None:
+        """Results that were asked for within the data's folder are no part of the data."""
+        if folder.resolve().is_relative_to(self.root.resolve()):
+            (folder / OUTPUT_MARK).touch()
 
     def warn_of_problems(self) -> None:
         if problems := self.problems:
-            more = [f"and {len(problems) - 20} more"] if len(problems) > 20 else []
-            warnings.warn(
-                "\n  ".join(["Problems in the data:", *problems[:20], *more]), stacklevel=3
-            )
+            lines = ["Problems in the data:", *problems[:SHOWN_PROBLEMS]]
+            if len(problems) > SHOWN_PROBLEMS:
+                lines.append(f"`rsfast data` lists {len(problems) - SHOWN_PROBLEMS:,} more.")
+            warnings.warn("\n  ".join(lines), stacklevel=3)
 
     def split(self, name: str | None = None) -> list[Sample]:
         """By default, what validates a model: what training holds out, or all without lists."""
         if name == "all" or (name is None and not self.splits):
             return self.samples
         name = "val" if name is None else name
-        if name in self.splits:
+        if self.splits.get(name):
             return self.splits[name]
         if name not in ("train", "val"):
-            choices = ", ".join(dict.fromkeys(["train", "val", *self.splits, "all"]))
+            present = [split for split, samples in self.splits.items() if samples]
+            choices = ", ".join(dict.fromkeys(["train", "val", *present, "all"]))
             raise ValueError(f"{self.root} has no split {name!r}. Its splits are {choices}.")
         return self.train_and_val()[0 if name == "train" else 1]
 
-    def train_and_val(self) -> tuple[list[Sample], list[Sample]]:
-        """The listed splits. Unlisted images stand in for a missing one, or else a seeded fifth."""
+    def train_and_val(
+        self, train_split: str | None = None, val_split: str | None = None
+    ) -> tuple[list[Sample], list[Sample]]:
+        """The named splits. Unlisted images stand in for a missing one, or else a seeded fifth.
+
+        Where only one of the two is named by the caller, the other leaves out its images.
+        """
         listed = {sample for samples in self.splits.values() for sample in samples}
         unlisted = [sample for sample in self.samples if sample not in listed]
-        train = self.splits.get("train", unlisted)
         val = self.splits.get("val", unlisted if "train" in self.splits else [])
+        train = self.splits.get("train", _without(self.splits.get("trainval", unlisted), val))
+        if val_split is not None:
+            val = self.split(val_split)
+            train = _without(train, val)
+        if train_split is not None:
+            train = self.split(train_split)
+            val = _without(val, train) if val_split is None else val
         if not val and len(train) > 1:
-            held_out = set(random.Random(0).sample(train, max(1, len(train) // 5)))
-            train, val = (
-                [s for s in train if s not in held_out],
-                [s for s in train if s in held_out],
-            )
+            held_out = random.Random(0).sample(train, max(1, len(train) // 5))
+            train, val = (rest := _without(train, held_out)), _without(train, rest)
         if not train or not val:
             raise ValueError(
                 f"{self.root} has {len(train)} images to train on and {len(val)} to validate on. "
@@ -75,29 +101,10 @@ class Dataset:
         return train, val
 
 
-def plain_name(name: str) -> str:
-    """Classes are matched by this, whatever their case, spaces or underscores."""
-    return re.sub(r"[\s_-]", "", name).casefold()
+def _without(samples: list[Sample], others: list[Sample]) -> list[Sample]:
+    excluded = set(others)
+    return [sample for sample in samples if sample not in excluded]
 
 
-def make_sample(image: Path, labels: Iterable[Label], problems: list[str]) -> Sample:
-    """Order swapped corners, clip to the image, and drop empty and repeated boxes, noting each."""
-    width, height = image_size(image)
-    kept: dict[Sequence[float], None] = {}
-    for where, (x1, y1, x2, y2), class_index in labels:
-        ordered = (min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2))
-        box = tuple(
-            min(max(v, 0), most) for v, most in zip(ordered, (width, height) * 2, strict=True)
-        )
-        if box[0] == box[2] or box[1] == box[3]:
-            problems.append(f"{where}: dropped a box with no area inside the image")
-        elif (*box, class_index) in kept:
-            problems.append(f"{where}: dropped a repeated box")
-        else:
-            kept[*box, class_index] = None
-            if ordered != (x1, y1, x2, y2):
-                problems.append(f"{where}: put swapped corners in order")
-            if box != ordered:
-                problems.append(f"{where}: clipped a box to the {width} x {height} image")
-    rows = np.array(list(kept), dtype=np.float64).reshape(-1, 5)
-    return Sample(image, rows[:, :4], rows[:, 4].astype(np.int64))
+def areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rsfast.bands import Bands
 from rsfast.data.augment import Source
 from rsfast.data.dataset import Sample
-from rsfast.data.images import BANDS, fit_long_side, read_image
+from rsfast.data.images import read_image
+from rsfast.data.resizing import PADDING, fit_long_side
 from rsfast.data.workers import map_batches
 from rsfast.ops.devices import staged
 from rsfast.ops.mosaic import padded_bands
@@ -38,10 +40,12 @@ class ImagePool:
         ring: int,
         device: torch.device,
         budget: int,
+        bands: Bands,
     ) -> None:
-        shape = (imgsz * imgsz, padded_bands(BANDS))
+        shape = (imgsz * imgsz, padded_bands(len(bands)))
         slots = min(len(samples), max(ring, budget // (shape[0] * shape[1])))
         self.samples, self.imgsz, self.ring, self.passed = samples, imgsz, ring, 0
+        self.bands = bands
         self.resident = slots if slots == len(samples) else slots - ring
         self.pixels = torch.empty(slots, *shape, dtype=torch.uint8, device=device)
         self.cached: dict[int, Source] = {}
@@ -64,9 +68,12 @@ class ImagePool:
     def _decode(self, index: int) -> Decoded:
         """Any thread may call this."""
         sample = self.samples[index]
-        image = read_image(sample.image)
+        image = read_image(sample.image, self.bands)
         pixels = fit_long_side(image, self.imgsz)
-        boxes = sample.boxes * np.tile(np.divide(pixels.shape[1::-1], image.size), 2)
+        zoom = np.tile(np.divide(pixels.shape[1::-1], image.size), 2)
+        boxes = sample.boxes * zoom
+        if len(sample.ignored):
+            _paint_out(pixels, sample.ignored[:, :4] * zoom, boxes)
         rows = np.hstack([sample.labels[:, None], boxes])
         return Decoded(index, staged(pixels, torch.uint8, self.pixels.device), rows)
 
@@ -80,3 +87,13 @@ class ImagePool:
         if index < self.resident:
             self.cached[index] = source
         return source
+
+
+def _paint_out(pixels: np.ndarray, regions: np.ndarray, boxes: np.ndarray) -> None:
+    """Ignored regions are neither objects nor background. Labelled objects within them stay."""
+    hidden = np.zeros(pixels.shape[:2], bool)
+    for hides, table in ((True, regions), (False, boxes)):
+        corners = np.hstack([np.floor(table[:, :2]), np.ceil(table[:, 2:])]).astype(int)
+        for x1, y1, x2, y2 in corners.tolist():
+            hidden[y1:y2, x1:x2] = hides
+    pixels[hidden] = PADDING

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from rsfast.data.nwpu import LABELS, NAMES, POSITIVES
+from rsfast.data.formats.nwpu import LABELS, NAMES, POSITIVES
 
 OVERSAMPLING = 2  # scenes are drawn this much larger, for smooth edges
 CELLS = 3  # objects sit in the cells of a grid, so that they do not overlap

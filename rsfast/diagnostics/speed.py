@@ -16,6 +16,7 @@ from rsfast.diagnostics.cases import FORMATS, TARGET_CASES, Case, laid_out, mode
 from rsfast.ops import use_backend
 from rsfast.ops.devices import DTYPES, seeded
 from rsfast.ops.tuning import keeping_freed_memory
+from rsfast.training.memory import saved_bytes
 
 
 @dataclass(frozen=True)
@@ -102,19 +103,8 @@ class Contender:
         return times
 
     def saved_bytes(self) -> int:
-        """The memory that the forward pass keeps for the backward pass, parameters aside."""
-        storages: dict[int, int] = {}
-
-        def note(t: Tensor) -> Tensor:
-            storages[t.untyped_storage().data_ptr()] = t.untyped_storage().nbytes()
-            return t.detach()
-
-        with use_backend(self.backend), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
-            output = self.forward()  # held, so that no address is used twice
-        del output
-        for tensor in (*self.module.parameters(), *self.module.buffers()):
-            storages.pop(tensor.untyped_storage().data_ptr(), None)
-        return sum(storages.values())
+        with use_backend(self.backend):
+            return saved_bytes(self.module, self.forward)
 
 
 # Page faults come and go with the heap's history, and cost eager PyTorch more than the kernels.

@@ -1,4 +1,4 @@
-"""Mean average precision, by COCO's protocol."""
+"""Average precision by COCO's protocol, with precision, recall and confusions."""
 
 from rsfast.evaluation.metrics import Metrics, score
 from rsfast.evaluation.validation import Validation, evaluate

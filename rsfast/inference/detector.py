@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rsfast.data.images import BANDS, PADDING, ImageSource, fit_long_side, read_image
+from rsfast.data.images import ImageSource, read_image
+from rsfast.data.resizing import PADDING, fit_long_side, fitted_size
 from rsfast.files import StrPath
 from rsfast.models.weights import Weights, load_weights
 from rsfast.ops import nms
@@ -44,6 +45,7 @@ class Prepared(NamedTuple):
 class Detector:
     def __init__(self, weights: Weights) -> None:
         self.model, self.names, self.imgsz = weights.model.eval(), weights.names, weights.imgsz
+        self.bands, self.scaling = weights.bands, torch.tensor(weights.scaling)
 
     @property
     def device(self) -> torch.device:
@@ -61,17 +63,22 @@ class Detector:
 
     def prepare(self, source: ImageSource) -> Prepared:
         """Any thread may call this."""
-        image = read_image(source)
+        image = read_image(source, self.bands)
         scaled = fit_long_side(image, self.imgsz)
         height, width, _ = scaled.shape
-        padded = np.full((*map(self.model.padded, (height, width)), 4), PADDING, np.uint8)
+        padded = np.full((*self.padded_size(image.size)[::-1], 4), PADDING, np.uint8)
         padded[:height, :width] = scaled
         return Prepared(padded, image.size, (width, height))
+
+    def padded_size(self, source_size: tuple[int, int]) -> tuple[int, ...]:
+        return tuple(map(self.model.padded, fitted_size(source_size, self.imgsz)))
 
     def batch_of(self, images: Sequence[Prepared]) -> Tensor:
         """The model's input, from images of one padded size."""
         pixels = torch.from_numpy(np.stack([image.pixels for image in images])).to(self.device)
-        return pixels[..., :BANDS].permute(0, 3, 1, 2).float().div_(255)
+        low, high = self.scaling.to(self.device).unbind(1)
+        scaled = pixels[..., : len(self.bands)].float().sub_(low).div_(high - low)
+        return scaled.permute(0, 3, 1, 2)
 
     @torch.no_grad()
     def detect(

@@ -1,27 +1,23 @@
 """Boxes and heat maps drawn on an image."""
 
-from PIL import Image, ImageColor, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageOps
 from torch import Tensor
 
+from rsfast.data.drawing import Mark, draw_marks
 from rsfast.data.images import ImageSource, read_image
 from rsfast.inference.detector import Detections
 
 
 def draw(source: ImageSource, found: Detections) -> Image.Image:
     """A copy of the image with each box, its class and its score."""
-    image = read_image(source)
-    pen, line = ImageDraw.Draw(image), max(1, round(max(image.size) / 500))
-    font = ImageFont.load_default(max(10, 6 * line))
-    for box, score, name in reversed(found.rows()):  # the best on top
-        # Golden-angle steps keep neighbouring classes' hues far apart.
-        colour = ImageColor.getrgb(f"hsv({(50 + found.names.index(name) * 137.5) % 360},75%,100%)")
-        pen.rectangle(box, outline=colour, width=line)
-        text = f"{name} {score:.2f}"
-        _, _, width, height = pen.textbbox((1, 1), text, font=font)
-        x, y = max(0, min(box[0], image.width - width - 1)), max(0, box[1] - height - 1)
-        pen.rectangle((x, y, x + width + 1, y + height + 1), fill=colour)
-        pen.text((x + 1, y), text, fill="black", font=font)
+    draw_marks(image := read_image(source), marks_for(found))
     return image
+
+
+def marks_for(found: Detections) -> list[Mark]:
+    """The best last, so that they are drawn on top."""
+    rows = zip(found.rows()[::-1], found.labels.tolist()[::-1], strict=True)
+    return [(box, label, f"{name} {score:.2f}") for (box, score, name), label in rows]
 
 
 def draw_heat(source: ImageSource, heat: Tensor) -> Image.Image:

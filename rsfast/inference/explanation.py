@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rsfast.data.dataset import plain_name
 from rsfast.data.images import ImageSource
 from rsfast.inference.detector import Detections, Detector
 from rsfast.models import DetectionModel
+from rsfast.names import plain_name
 from rsfast.ops.backend import current_backend, use_backend
 
 HEAD = "head"  # its results are no maps, so it stands for the maps that it reads

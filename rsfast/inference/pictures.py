@@ -2,17 +2,22 @@
 
 from pathlib import Path
 
-from rsfast.data.images import SUFFIXES, ImageSource, list_files
+from rsfast.bands import Bands
+from rsfast.data.images import SUFFIXES, ImageSource, files_for, list_files
 from rsfast.files import new_folder
 from rsfast.inference.detector import Detections
 from rsfast.inference.drawing import draw
 
 
-def plan_pictures(source: Path, out: Path | None, command: str) -> list[tuple[Path, Path]]:
+def plan_pictures(
+    source: Path, out: Path | None, command: str, bands: Bands
+) -> list[tuple[Path, Path]]:
     """Each image in a file or folder, with its picture's path. No picture replaces an image."""
     if not source.exists():
         raise FileNotFoundError(f"There is no image or folder {source}.")
-    images = list_files(source) if source.is_dir() else [source]
+    files = list_files(source) if source.is_dir() else [source]
+    # The two files of a pair are one scene.
+    images = list(dict.fromkeys(files_for(path, bands)[0] for path in files))
     if not images:
         raise ValueError(f"{source} holds no images ({', '.join(SUFFIXES)}).")
     out = new_folder(Path("runs", command)) if out is None else out
@@ -27,7 +32,9 @@ def plan_pictures(source: Path, out: Path | None, command: str) -> list[tuple[Pa
         pictures = [out]
     pairs = list(zip(images, pictures, strict=True))
     for image, picture in pairs:
-        if picture.exists() and picture.samefile(image):
+        if picture.exists() and any(
+            map(picture.samefile, filter(Path.exists, files_for(image, bands)))
+        ):
             raise ValueError(f"The picture would replace {image}. Write it somewhere else.")
     return pairs
 

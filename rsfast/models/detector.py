@@ -26,8 +26,10 @@ class DetectionModel(nn.Module, ABC):
     TRAINING_SIZES: ClassVar[range]
     LEAST_SIDE: ClassVar[int]  # of a padded image
     NMS_IOU: ClassVar[float]
+    HAS_BACKGROUND: ClassVar[bool]  # an output before those of the classes
 
-    # Takes the maps of `features`. Its result has `decode()` and `log_odds()`.
+    # Takes the maps of `features`. Its result has `decode()` and `log_odds()`. Its
+    # `classes` has a branch for each map.
     head: nn.Module
 
     def __init__(self, architecture: Architecture) -> None:
@@ -45,6 +47,15 @@ class DetectionModel(nn.Module, ABC):
     @abstractmethod
     def learning_rates(self) -> list[tuple[list[nn.Parameter], float]]:
         """Every parameter, with the rate that suits it under Adam."""
+
+    def class_outputs(self) -> dict[str, Tensor]:
+        """Views of the parameters of the last class layers, with the classes first."""
+        width, found = self.architecture.num_classes + self.HAS_BACKGROUND, {}
+        for path, branch in self.head.get_submodule("classes").named_children():
+            *_, (name, last) = (p for p in branch.named_modules() if isinstance(p[1], nn.Conv2d))
+            for key, parameter in last.named_parameters(f"head.classes.{path}.{name}"):
+                found[key] = parameter.unflatten(0, (-1, width)).transpose(0, 1)
+        return found
 
     def forward(self, images: Tensor, targets: Tensor | None = None) -> Tensor | dict[str, Tensor]:
         predictions = self.predictions(images)

@@ -1,42 +1,50 @@
-"""Weights files: safetensors, with a JSON description under the metadata key "rsfast"."""
+"""Weights files: a model's tensors, with all that is needed to use them."""
 
-import json
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor
 
-from rsfast.files import StrPath, write_atomically
+from rsfast.bands import RGB, Bands
+from rsfast.files import StrPath
 from rsfast.models import DetectionModel, create_model
+from rsfast.models.detector import LARGEST_SIZE
 from rsfast.models.pickles import is_torch_file
+from rsfast.models.stored import reading_stored, write_stored
 from rsfast.models.ultralytics_checkpoints import read_checkpoint
+from rsfast.names import plain_name
 
-FORMAT_VERSION = 2  # format 1 lacks the architecture's backbone and loss, which then are the name's
+# Format 2 lacks the bands and scaling, which then are 8-bit RGB, and the checksum. Format 1 also
+# lacks the architecture's backbone and loss, which then are the name's.
+KEY, FORMAT_VERSION = "rsfast", 3
+EIGHT_BITS = (0.0, 255.0)
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A model, and all that is needed to use it."""
-
     model: DetectionModel
     names: tuple[str, ...]  # of the classes
     imgsz: int  # the long side that images are resized to
+    bands: Bands = RGB
+    scaling: tuple[tuple[float, float], ...] = ()  # each band's values that become 0 and 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scaling", self.scaling or (EIGHT_BITS,) * len(self.bands))
+
+    def description(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT_VERSION,
+            "architecture": asdict(self.model.architecture),
+            **{key: getattr(self, key) for key in ("names", "imgsz", "bands", "scaling")},
+        }
 
 
 def save_weights(weights: Weights, path: StrPath) -> None:
-    description = {
-        "format": FORMAT_VERSION,
-        "architecture": asdict(weights.model.architecture),
-        "names": weights.names,
-        "imgsz": weights.imgsz,
-    }
-    tensors = {name: t.cpu().contiguous() for name, t in weights.model.state_dict().items()}
-    write_atomically(
-        Path(path), safetensors.torch.save(tensors, {"rsfast": json.dumps(description)})
-    )
+    write_stored(path, KEY, weights.description(), weights.model.state_dict())
 
 
 def load_weights(path: StrPath) -> Weights:
@@ -45,31 +53,50 @@ def load_weights(path: StrPath) -> Weights:
         raise FileNotFoundError(f"There is no weights file {path}.")
     if is_torch_file(path):
         return Weights(*read_checkpoint(path))
-    try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            description = json.loads((file.metadata() or {})["rsfast"])
-            # Copies, since the file is mapped and may be overwritten while the model lives.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if (version := description["format"]) <= FORMAT_VERSION:
-            with torch.device("meta"):  # so that a wrong description allocates nothing
-                model = create_model(**description["architecture"])
-            model.load_state_dict(tensors, assign=True)
-            weights = Weights(model.float(), tuple(description["names"]), description["imgsz"])
-            if len(weights.names) != model.architecture.num_classes or weights.imgsz < 1:
-                raise ValueError("its class names or image size do not fit the model")
-            return weights
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        cause = f"no {error} entry" if isinstance(error, KeyError) else " ".join(str(error).split())
-        raise ValueError(
-            f"{path} is damaged, or not an rsfast weights file: {cause:.200}"
-        ) from None
-    raise ValueError(
-        f"{path} has format {version}, which is newer than {FORMAT_VERSION}. Upgrade rsfast."
-    )
+    with reading_stored(path, KEY, FORMAT_VERSION, "weights file") as (description, tensors):
+        return described(description, tensors)
 
 
-def copy_fitting_tensors(source: nn.Module, target: nn.Module) -> list[str]:
-    """Load each tensor whose name and shape match. Returns the target's other tensors' names."""
-    shapes = {name: t.shape for name, t in target.state_dict().items()}
-    fitting = {name: t for name, t in source.state_dict().items() if shapes.get(name) == t.shape}
-    return target.load_state_dict(fitting, strict=False).missing_keys
+def described(description: dict[str, Any], tensors: Mapping[str, Tensor]) -> Weights:
+    with torch.device("meta"):  # so that a wrong description allocates nothing
+        model = create_model(**description["architecture"])
+    model.load_state_dict(tensors, assign=True)
+    count = model.architecture.in_channels
+    usual = RGB if count == len(RGB) else [f"band {i + 1}" for i in range(count)]
+    bands = tuple(description.get("bands", usual))
+    scaling = tuple((float(low), float(high)) for low, high in description.get("scaling", ()))
+    names, imgsz = tuple(description["names"]), description["imgsz"]
+    weights = Weights(model.float(), names, imgsz, bands, scaling)
+    if len(names) != model.architecture.num_classes or imgsz not in range(1, LARGEST_SIZE + 1):
+        raise ValueError("its class names or image size do not fit the model")
+    if not all(isinstance(text, str) for text in names + bands):
+        raise ValueError("its classes and bands need names")
+    spans = [high - low for low, high in weights.scaling]
+    if not len(bands) == len(spans) == count or not all(0 < span < math.inf for span in spans):
+        raise ValueError("its bands or their scaling do not fit the model")
+    return weights
+
+
+@torch.no_grad()
+def copy_fitting_tensors(
+    source: Weights, target: DetectionModel, names: Sequence[str]
+) -> list[str]:
+    """Load each tensor whose name and shape match. Returns the target's other tensors' names.
+
+    A class that both know keeps its outputs, wherever it now stands, and the others start anew.
+    """
+    known = {plain_name(name): index for index, name in enumerate(source.names)}
+    pairs = [(i, known[plain]) for i, n in enumerate(names) if (plain := plain_name(n)) in known]
+    theirs, ours = source.model.class_outputs(), target.class_outputs()
+    by_name = {
+        name: rows
+        for name, rows in ours.items()
+        if pairs and name in theirs and theirs[name].shape[1:] == rows.shape[1:]
+    }
+    background = [(-1, -1)] if target.HAS_BACKGROUND else []
+    for name, rows in by_name.items():
+        for new, old in background + pairs:
+            rows[new + len(background)] = theirs[name][old + len(background)]
+    shapes = {name: t.shape for name, t in target.state_dict().items() if name not in by_name}
+    fitting = {n: t for n, t in source.model.state_dict().items() if shapes.get(n) == t.shape}
+    return [n for n in target.load_state_dict(fitting, strict=False).missing_keys if n in shapes]

@@ -1,5 +1,6 @@
 """Training a detector."""
 
-from rsfast.training.run import Epoch, TrainingResult, train
+from rsfast.training.history import Epoch
+from rsfast.training.run import TrainingResult, train
 
 __all__ = ["Epoch", "TrainingResult", "train"]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from rsfast.models import DetectionModel
 from rsfast.nn import EMA, PFEM
 from rsfast.ops.tuning import timing_convolutions
 
+ALIGNMENT = 16  # elements
+
 
 class Gradients:
     """Fills each parameter's `grad`, whose memory stays the same, and returns the three losses."""
@@ -18,7 +21,7 @@ class Gradients:
     def __init__(self, model: DetectionModel, dtype: torch.dtype, scaler: torch.GradScaler) -> None:
         self.model, self.dtype, self.scaler = model, dtype, scaler
         self.parameters = dict(model.named_parameters())
-        self.gradients = [torch.zeros_like(p) for p in self.parameters.values()]
+        self.flat, self.gradients = in_one_buffer(list(self.parameters.values()))
         for parameter, gradient in zip(self.parameters.values(), self.gradients, strict=True):
             parameter.grad = gradient
         # On a GPU, autocast would cast each weight and each gradient in a launch of its own.
@@ -38,6 +41,15 @@ class Gradients:
         leaves = list((self.parameters | self.lowered).values())
         _copy_together(self.gradients, torch.autograd.grad(self.scaler.scale(losses.sum()), leaves))
         return losses.detach()
+
+
+def in_one_buffer(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """Zeros, and views of them that are laid out as these dense tensors are."""
+    starts = [0, *accumulate(t.numel() + -t.numel() % ALIGNMENT for t in tensors)]
+    flat = tensors[0].new_zeros(starts[-1])
+    return flat, [
+        flat.as_strided(t.shape, t.stride(), at) for t, at in zip(tensors, starts, strict=False)
+    ]
 
 
 def _library_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

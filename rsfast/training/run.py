@@ -1,43 +1,35 @@
-"""A training run: epochs, validation, progress and the run's folder."""
+"""A training run from its start or its checkpoint to its end: epochs, saves and progress."""
 
-import csv
 import math
+import shlex
 import time
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, fields
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from statistics import fmean
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from rsfast.data import open_dataset
-from rsfast.data.batches import TrainingBatches
-from rsfast.data.pool import CPU_BUDGET
-from rsfast.evaluation import Metrics, Validation
-from rsfast.files import StrPath, new_folder
-from rsfast.inference import Detector
-from rsfast.models.weights import Weights, save_weights
-from rsfast.ops.devices import DTYPES, describe, resolve_device, seeded, training_dtype
+from rsfast.evaluation import Metrics
+from rsfast.evaluation.report import write_report
+from rsfast.files import StrPath
+from rsfast.inference import load
+from rsfast.ops.devices import describe, resolve_device
 from rsfast.ops.tuning import keeping_freed_memory
-from rsfast.training.start import initial_model
-from rsfast.training.trainer import Trainer
+from rsfast.processes import Processes, joining, own_device
+from rsfast.training import folder as files
+from rsfast.training.checkpoint import Checkpoint
+from rsfast.training.history import Epoch, plot_curves
+from rsfast.training.memory import advising
+from rsfast.training.session import Session
+from rsfast.training.settings import Settings, given_settings, resumed
 
-BEST, LAST, HISTORY = "best.safetensors", "last.safetensors", "metrics.csv"
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """Mean training losses, and the averaged weights' validation."""
-
-    epoch: int
-    box: float
-    cls: float
-    dfl: float | None  # ssd and fessd have none
-    map50: float
-    map50_95: float
-    seconds: float
+SECONDS_A_REPORT = 600  # the pictures are drawn this often, and at the end
+MEMORY_ADVICE = "Lower --batch or --imgsz, or keep fewer images with --cache."
 
 
 @dataclass(frozen=True)
@@ -47,129 +39,181 @@ class TrainingResult:
     last: Path
     metrics: Metrics  # of the best weights
     history: list[Epoch]
+    leads: bool  # under torchrun, true in the one process that wrote the folder
 
 
 def train(
-    data: StrPath,
+    data: StrPath | None = None,
     model: str | None = None,
-    epochs: int = 100,
+    epochs: int | None = None,
     *,
+    format: str | None = None,
+    bands: str | None = None,
+    split: str | None = None,
+    val_split: str | None = None,
     weights: StrPath | None = None,
     backbone: str | None = None,
-    pretrained: bool = False,
+    pretrained: bool | None = None,
     box_loss: str | None = None,
     gamma: float | None = None,
     focus: str | None = None,
     imgsz: int | None = None,
-    batch: int = 16,
+    batch: int | None = None,
+    precision: str | None = None,
+    seed: int | None = None,
+    sync_bn: bool | None = None,
     device: str | int | torch.device | None = None,
-    precision: str = "auto",
-    seed: int = 0,
     cache: float | None = None,
     graphs: bool = True,
     out: StrPath | None = None,
+    resume: bool = False,
     progress: bool = True,
     until: Callable[[Epoch], bool] | None = None,
 ) -> TrainingResult:
-    """Train a detector on a folder of labelled images.
+    """Train a detector on a folder of labelled images, by default for 100 epochs in batches of 16.
 
-    `weights` to start from are rsfast's, or an Ultralytics checkpoint of YOLOv8n. `model` defaults
-    to that of rsfast's weights, or else to "rs-featfusenet". `backbone` to `focus` are those of
-    `create_model`. `imgsz` defaults to 640, or to 300 for ssd and fessd. `precision` "auto" is the
-    narrowest that the hardware has. `cache` is the GB of decoded images to keep on the device.
-    `graphs` replays each step on a GPU from a CUDA graph. `out` defaults to a new folder under
-    runs/. Training ends early after an epoch for which `until` is true.
+    `format`, `bands` and the two splits choose what is read. `weights` to start from are rsfast's,
+    or an Ultralytics checkpoint of YOLOv8n. `model` defaults to that of rsfast's weights, or else
+    to "rs-featfusenet". `backbone` to `focus` are those of `create_model`. `imgsz` defaults to 640,
+    or to 300 for ssd and fessd. `precision` defaults to the narrowest that the hardware has.
+    `cache` is the GB of decoded images to keep on the device. `graphs` replays each step on a GPU
+    from a CUDA graph. `out` defaults to a new folder under runs/. `resume` goes on with the run in
+    `out`, or with the latest, under its own settings. Training ends early after an epoch for which
+    `until` is true. Under torchrun, every process must call this, and they share each batch.
     """
-    for name, value, least in (("epochs", epochs, 1), ("batch", batch, 1), ("seed", seed, 0)):
-        if value < least:
-            raise ValueError(f"{name} must be at least {least}, not {value}.")
+    chosen = locals()
+    given = given_settings(**{field.name: chosen[field.name] for field in fields(Settings)})
     if cache is not None and not 0 <= cache < math.inf:
         raise ValueError(f"cache must be a number of GB, 0 or more, not {cache}.")
-    where = resolve_device(device)
-    dtype = training_dtype(where) if precision == "auto" else DTYPES.get(precision)
-    if dtype is None:
-        raise ValueError(f"precision must be auto, {', '.join(DTYPES)}, not {precision!r}.")
-    console = Console(
-        stderr=True, quiet=not progress, markup=False, highlight=False, soft_wrap=True
-    )
-    dataset = open_dataset(data)
-    dataset.warn_of_problems()
-    train_samples, val_samples = dataset.train_and_val()
-    chosen = {"backbone": backbone, "box_loss": box_loss, "gamma": gamma, "focus": focus}
-    with seeded(seed):
-        network = initial_model(
-            model, len(dataset.names), weights, pretrained, chosen, console.print
-        )
-    imgsz = network.place(where).training_size(imgsz)
-
     budget = None if cache is None else int(cache * 2**30)
-    batches = TrainingBatches(train_samples, imgsz, batch, seed, where, dtype, budget)
-    trainer = Trainer(network, epochs * len(batches), dtype, graphs=graphs)
-    averaged = Weights(trainer.average, dataset.names, imgsz)
-    spare = (CPU_BUDGET if budget is None else budget) - batches.pool.host_bytes
-    validate = Validation(Detector(averaged), val_samples, dataset.names, spare)
-    folder = _run_folder(out)
-    console.print(
-        f"Training {network.architecture.name} on {len(train_samples)} images and validating on "
-        f"{len(val_samples)}, in {str(dtype).removeprefix('torch.')} on {describe(where)}. "
-        f"Results go to {folder}."
+    where = resolve_device(own_device(resolve_device(device)))
+    with ExitStack() as stack:
+        on_gpu = where.type == "cuda"
+        stack.enter_context(torch.cuda.device(where) if on_gpu else keeping_freed_memory())
+        stack.enter_context(advising(where, MEMORY_ADVICE))
+        processes = stack.enter_context(joining(where))
+        quiet = not (progress and processes.leads)
+        console = Console(
+            stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True
+        )
+        plan: Any = _plan(given, out, resume) if processes.leads else None
+        folder, settings, earlier = processes.follow(plan)
+        session = Session(settings, earlier, where, processes, budget, graphs, console.print)
+        circumstances = _circumstances(session, where, processes)
+        if processes.leads:
+            session.dataset.refuse_writing(folder or files.USUAL)
+            folder = stack.enter_context(files.holding(folder))
+            session.dataset.set_apart(folder)
+            if earlier:
+                files.write_results(folder, earlier)
+            else:
+                files.check_unused(folder)  # again, now that it is locked
+            files.write_settings(folder, session.settings, circumstances)
+        folder = processes.follow(folder)
+        console.print(_opening(session, circumstances, folder))
+        try:
+            _run_epochs(session, folder if processes.leads else None, processes, console, until)
+        except KeyboardInterrupt:
+            command = f"rsfast train --resume --out {shlex.quote(str(folder))}"
+            console.print(f"Stopped. To go on from the last whole epoch: {command}")
+            raise
+        processes.gather(None)  # so that the files exist for every caller
+    return TrainingResult(
+        folder,
+        folder / files.BEST,
+        folder / files.LAST,
+        session.metrics,
+        session.history,
+        processes.leads,
     )
-    history: list[Epoch] = []
-    best: Metrics | None = None
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with (
-        torch.cuda.device(where) if where.type == "cuda" else keeping_freed_memory(),
-        Progress(*columns, console=console, refresh_per_second=2, transient=True) as bar,
-    ):
-        task = bar.add_task("", total=trainer.steps)
-        for number in range(1, epochs + 1):
-            start, losses = time.perf_counter(), []
-            for step in trainer.fit(batches.epoch(number)):
-                losses.append(step)
-                description = f"epoch {number}/{epochs}  loss {sum(step.values()):.3f}"
-                bar.update(task, advance=1, description=description)
-            save_weights(averaged, folder / LAST)
-            metrics = validate()
-            if best is None or metrics.map50_95 >= best.map50_95:
-                best = metrics
-                save_weights(averaged, folder / BEST)
-            means = {term: fmean(step[term] for step in losses) for term in network.LOSS_NAMES}
-            seconds = time.perf_counter() - start
-            history.append(
-                Epoch(
-                    number,
-                    means["box"],
-                    means["cls"],
-                    means.get("dfl"),
-                    metrics.map50,
-                    metrics.map50_95,
-                    seconds,
-                )
-            )
-            _record(history[-1], epochs, folder, console)
-            if until is not None and until(history[-1]):
+
+
+def _plan(
+    given: dict[str, Any], out: StrPath | None, resume: bool
+) -> tuple[Path | None, Settings, Checkpoint | None]:
+    """The folder, if it is known yet, the settings, and the checkpoint to go on from."""
+    folder, stored = files.find_run(out) if resume else (None if out is None else Path(out), None)
+    if isinstance(stored, Checkpoint):
+        return folder, resumed(stored.settings, given, folder), stored
+    if stored is not None:  # no epoch was finished, so any setting may still change
+        same_model = given.get("model", stored.model) == stored.model
+        given = asdict(stored) | given if same_model else {"data": stored.data} | given
+    elif resume and (folder is None or "data" not in given):
+        raise FileNotFoundError(f"There is no run to resume in {folder or files.USUAL.parent}.")
+    if "data" not in given:
+        raise ValueError("Name the data to train on, or resume a run.")
+    if folder is not None:
+        files.check_unused(folder)
+    return folder, Settings(**given), None
+
+
+def _run_epochs(
+    session: Session,
+    folder: Path | None,
+    processes: Processes,
+    console: Console,
+    until: Callable[[Epoch], bool] | None,
+) -> None:
+    """Only the process that is given the folder writes."""
+    epochs, trainer, reported = session.settings.epochs, session.trainer, time.monotonic()
+    bar = Progress(
+        *(*Progress.get_default_columns(), MofNCompleteColumn()),
+        console=console,
+        refresh_per_second=2,
+        transient=True,
+    )
+    task = bar.add_task("", total=trainer.steps, completed=trainer.taken)
+
+    def on_step(loss: float) -> None:
+        description = f"epoch {len(session.history) + 1}/{epochs}  loss {loss:.3f}"
+        bar.update(task, advance=1, description=description)
+
+    with bar, ThreadPoolExecutor(1) as writer:
+        saving: Future[None] = writer.submit(lambda: None)
+        while len(session.history) < epochs:
+            epoch = session.run_epoch(on_step)
+            if folder is not None:
+                saving.result()
+                saving = writer.submit(files.write_epoch, folder, session.checkpoint())
+                is_due = time.monotonic() - reported > SECONDS_A_REPORT
+                if is_due or trainer.device.type == "cpu":  # a GPU goes on meanwhile
+                    saving.result()
+                if is_due:
+                    _draw(session, folder)
+                    reported = time.monotonic()
+            console.print(epoch.line(epochs))
+            if any(processes.gather(until is not None and until(epoch))):
                 break
-    assert best is not None
-    return TrainingResult(folder, folder / BEST, folder / LAST, best, history)
+        saving.result()
+    if folder is not None:
+        _draw(session, folder)
 
 
-def _run_folder(out: StrPath | None) -> Path:
-    if out is None:
-        return new_folder(Path("runs", "train"))
-    folder = Path(out)
-    if any((folder / name).exists() for name in (BEST, LAST, HISTORY)):
-        raise FileExistsError(f"{folder} already holds a run. Choose another folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+def _draw(session: Session, folder: Path) -> None:
+    plot_curves(session.history, folder / files.CURVES)
+    best = load(folder / files.BEST, session.trainer.device)
+    write_report(session.metrics, best, session.val, session.dataset.names, folder)
 
 
-def _record(epoch: Epoch, epochs: int, folder: Path, console: Console) -> None:
-    with (folder / HISTORY).open("a", newline="") as file:
-        header = [[field.name for field in fields(epoch)]] if epoch.epoch == 1 else []
-        csv.writer(file).writerows([*header, [v and round(v, 5) for v in astuple(epoch)]])
-    dfl = "" if epoch.dfl is None else f"dfl {epoch.dfl:.3f}  "
-    console.print(
-        f"epoch {epoch.epoch:>{len(str(epochs))}}/{epochs}  "
-        f"box {epoch.box:.3f}  cls {epoch.cls:.3f}  {dfl}"
-        f"mAP50 {epoch.map50:.3f}  mAP50-95 {epoch.map50_95:.3f}  {epoch.seconds:.0f} s"
+def _circumstances(session: Session, device: torch.device, processes: Processes) -> dict[str, Any]:
+    """What else a result depends on, down to its last bits."""
+    return {
+        "device": describe(device),
+        "processes": processes.count,
+        "precision": str(session.dtype).removeprefix("torch."),
+        "torch": torch.__version__,
+        "images": {"train": len(session.train), "val": len(session.val)},
+        "classes": session.dataset.names,
+    }
+
+
+def _opening(session: Session, circumstances: dict[str, Any], folder: Path) -> str:
+    done, epochs, count = len(session.history), session.settings.epochs, circumstances["processes"]
+    if done == epochs:
+        return f"The run in {folder} has finished its {epochs} epochs."
+    return (
+        f"{f'Resuming after epoch {done}. ' if done else ''}"
+        f"Training {session.settings.model} on {len(session.train)} images and validating on "
+        f"{len(session.val)}, in {circumstances['precision']} on {circumstances['device']}"
+        f"{f', in each of {count} processes' if count > 1 else ''}. Results go to {folder}."
     )

@@ -1,39 +1,43 @@
 """The model that a run starts from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from rsfast.files import StrPath
 from rsfast.models import Architecture, DetectionModel, create_model
 from rsfast.models.architecture import variant_of
 from rsfast.models.pickles import is_torch_file
 from rsfast.models.weights import copy_fitting_tensors, load_weights
+from rsfast.names import plain_name
+from rsfast.training.settings import Settings
 
 DEFAULT_MODEL = "rs-featfusenet"
+OPTIONS = ("backbone", "box_loss", "gamma", "focus")
 
 
 def initial_model(
-    name: str | None,
-    classes: int,
-    weights: StrPath | None,
-    pretrained: bool,
-    options: dict[str, Any],
-    tell: Callable[[str], None],
+    settings: Settings, names: Sequence[str], bands: int, tell: Callable[[str], None]
 ) -> DetectionModel:
-    """`options` are create_model's. One that is None follows the weights, or else the name."""
-    options = {key: value for key, value in options.items() if value is not None}
+    """An option that is None follows the weights, or else the model's name."""
+    name, weights = settings.model, settings.weights
+    options = {key: value for key in OPTIONS if (value := getattr(settings, key)) is not None}
+    options |= {"num_classes": len(names), "in_channels": bands}
     if weights is None:
-        return create_model(name or DEFAULT_MODEL, classes, pretrained=pretrained, **options)
-    if pretrained:
+        return create_model(name or DEFAULT_MODEL, pretrained=settings.pretrained, **options)
+    if settings.pretrained:
         raise ValueError("Start from either weights or a pretrained backbone, not from both.")
-    source = load_weights(weights).model
-    name = name or (DEFAULT_MODEL if is_torch_file(weights) else source.architecture.name)
-    inherited = _inherited(source.architecture, name, options)
-    model = create_model(name, classes, **inherited | options)
-    if fresh := copy_fitting_tensors(source, model):
+    source = load_weights(weights)
+    start = source.model.architecture
+    name = name or (DEFAULT_MODEL if is_torch_file(weights) else start.name)
+    model = create_model(name, **_inherited(start, name, options) | options)
+    if fresh := copy_fitting_tensors(source, model, names):
         layers = dict.fromkeys(tensor.rpartition(".")[0] for tensor in fresh)
         tell(f"{weights} has nothing that fits these layers: {', '.join(layers)}.")
+    known = set(map(plain_name, source.names))
+    if 0 < len(new := [n for n in names if plain_name(n) not in known]) < len(names):
+        tell(
+            f"{weights} lacks these classes, whose rows of head.classes are new: {', '.join(new)}."
+        )
     return model
 
 

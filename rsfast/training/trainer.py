@@ -8,20 +8,32 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
 
 from rsfast.models import DetectionModel
 from rsfast.ops.backend import current_backend
+from rsfast.processes import ALONE, Processes
 from rsfast.training.gradients import Gradients
 from rsfast.training.graphs import CudaCapture, ReplayedGradients
 
 FINAL_SHARE, WEIGHT_DECAY, LARGEST_GRADIENT = 0.02, 0.02, 10.0
 STEPS_A_GPU_READ = 32  # reading the losses waits for the GPU, and leaves it idle
+LIVE, AVERAGE, SCALER = "live", "average", "scaler"  # parts of a snapshot, beside Adam's
 
 
 class Trainer:
     def __init__(
-        self, model: DetectionModel, steps: int, dtype: torch.dtype, *, graphs: bool = True
+        self,
+        model: DetectionModel,
+        steps: int,
+        dtype: torch.dtype,
+        *,
+        graphs: bool = True,
+        processes: Processes = ALONE,
     ) -> None:
+        if processes.joined:
+            model.load_state_dict(processes.follow(_on_host(model.state_dict())))
+        self.processes = processes
         self.model, self.steps, self.taken = model.train(), steps, 0
         self.average = copy.deepcopy(model).eval().requires_grad_(False)
         self.parameters = list(model.parameters())
@@ -35,11 +47,15 @@ class Trainer:
         # The losses are means, and their gradients start large: more would waste steps on overflow.
         self.scaler = torch.GradScaler(self.device.type, 2.0**10, enabled=dtype is torch.float16)
         eager = Gradients(model, dtype, self.scaler)
+        self.flat_gradients = eager.flat
+        self.statistics = [b for name, b in model.named_buffers() if "running_" in name]
         self.gradients: Callable[[Tensor, Tensor], Tensor] = eager
         if graphs and self.device.type == "cuda" and current_backend() != "reference":
             self.gradients = ReplayedGradients(eager, CudaCapture())
         self.fresh_norms = [
-            m for m in model.modules() if isinstance(m, nn.BatchNorm2d) and _is_fresh(m)
+            m
+            for m in model.modules()
+            if isinstance(m, nn.BatchNorm2d | nn.SyncBatchNorm) and _is_fresh(m)
         ]
         self.averaged, self.live = (
             [t for t in m.state_dict().values() if t.is_floating_point()]
@@ -66,6 +82,8 @@ class Trainer:
         losses = self.gradients(images, targets)
         while self.fresh_norms:
             _forget_initial_statistics(self.fresh_norms.pop())
+        if self.processes.joined:
+            losses = self._averaged_over_processes(losses)
         self.scaler.unscale_(self.optimiser)
         norm = torch.nn.utils.clip_grad_norm_(self.parameters, LARGEST_GRADIENT, foreach=True)
 
@@ -79,6 +97,49 @@ class Trainer:
         # The average reaches back over about a twentieth of the steps so far.
         torch._foreach_lerp_(self.averaged, self.live, max(20 / (19 + self.taken), 1e-4))
         return torch.cat([losses, norm[None]])
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """Copies, on the host, of all that later steps depend on, but for the number taken."""
+        parts = {LIVE: self.model.state_dict(), AVERAGE: self.average.state_dict()}
+        for name, parameter in self.model.named_parameters():
+            for key, value in self.optimiser.state.get(parameter, {}).items():
+                parts.setdefault(key, {})[name] = value
+        parts[SCALER] = {key: torch.tensor(v) for key, v in self.scaler.state_dict().items()}
+        return _on_host({f"{p}/{name}": t for p, own in parts.items() for name, t in own.items()})
+
+    def restore(self, snapshot: dict[str, Tensor], taken: int) -> None:
+        self.taken, self.fresh_norms = taken, []
+        self.model.load_state_dict(part_of(snapshot, LIVE))
+        self.average.load_state_dict(part_of(snapshot, AVERAGE))
+        for name, p in self.model.named_parameters():
+            if f"step/{name}" in snapshot:  # under loss scaling, every step may have been skipped
+                state = self.optimiser.state[p]
+                state["step"] = snapshot[f"step/{name}"].to(self.device, copy=True)
+                for key in ("exp_avg", "exp_avg_sq"):  # the fused step needs the parameter's layout
+                    state[key] = torch.empty_like(p).copy_(snapshot[f"{key}/{name}"])
+        if scaler := part_of(snapshot, SCALER):
+            self.scaler.load_state_dict({key: value.item() for key, value in scaler.items()})
+
+    def _averaged_over_processes(self, losses: Tensor) -> Tensor:
+        """With the running statistics too, so that all the processes hold one model."""
+        self.processes.average(self.flat_gradients)
+        shared = [losses, *self.statistics]
+        self.processes.average(flat := parameters_to_vector(shared))
+        parts = flat.split([t.numel() for t in shared])
+        torch._foreach_copy_(shared, [p.view_as(t) for p, t in zip(parts, shared, strict=True)])
+        return losses
+
+
+def part_of(snapshot: dict[str, Tensor], part: str) -> dict[str, Tensor]:
+    prefix = f"{part}/"
+    return {n.removeprefix(prefix): t for n, t in snapshot.items() if n.startswith(prefix)}
+
+
+def _on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    copies = {name: t.to("cpu", non_blocking=True, copy=True) for name, t in tensors.items()}
+    if any(t.is_cuda for t in tensors.values()):
+        torch.cuda.synchronize()
+    return copies
 
 
 def _is_fresh(norm: Any) -> bool:

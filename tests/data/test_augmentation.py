@@ -56,7 +56,7 @@ def test_the_cache_saves_decoding_and_changes_no_batch(scenes, monkeypatch, slot
     monkeypatch.setattr(batches, "WINDOW_PIXELS", 0)
     monkeypatch.setattr(batches, "WINDOW_BATCHES", 2)
     expected, paths, read = epochs(scenes, [1, 2], batch=3), [], pool.read_image
-    monkeypatch.setattr(pool, "read_image", lambda path: (paths.append(path), read(path))[1])
+    monkeypatch.setattr(pool, "read_image", lambda path, bands: (paths.append(path), read(path))[1])
     found = epochs(scenes, [1, 2], batch=3, cache_bytes=slots * 64 * 64 * 4)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert fewest <= len(paths) <= most

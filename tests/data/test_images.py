@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from rsfast.data.images import fit_long_side, image_size, read_image
+from rsfast.data.images import image_size, read_image
+from rsfast.data.resizing import fit_long_side
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
 

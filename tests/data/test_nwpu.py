@@ -96,7 +96,7 @@ def test_stray_files(tmp_path):
     (tmp_path / "positive image set" / "._a.jpg").write_bytes(b"\0\5\x16\7")
     dataset = open_dataset(tmp_path)
     assert stems(dataset.samples) == ["a"]
-    assert [p.rpartition("has no ")[2] for p in dataset.problems] == ["label file", "image"]
+    assert [p.rpartition("has no ")[2] for p in dataset.problems] == ["image", "label file"]
 
 
 def test_backgrounds_share_names_but_not_labels_and_join_the_training(tmp_path):
@@ -125,8 +125,7 @@ def test_split_lists(tmp_path):
     (tmp_path / "val.txt").write_text("a\n")
     assert "in the train list too" in open_dataset(tmp_path).problems[0]
     (tmp_path / "val.txt").write_text("c\nz\n")
-    with pytest.raises(ValueError, match=r"val\.txt, line 2.*'z'"):
-        open_dataset(tmp_path)
+    assert "val.txt, line 2: there is no labelled image 'z'" in open_dataset(tmp_path).problems[0]
 
 
 def test_without_lists_training_holds_out_a_fifth_and_validation_takes_all(scenes):

@@ -112,7 +112,7 @@ def test_every_tensor_that_fits_is_copied_and_the_rest_are_listed():
         rsfast.create_model("yolov8n", 3, in_channels=4),
         rsfast.create_model("rs-featfusenet", 5),
     )
-    fresh = copy_fitting_tensors(source, target)
+    fresh = copy_fitting_tensors(Weights(source, tuple("abc"), 64), target, tuple("defgh"))
     reshaped = {n for n in fresh if ".pfem." not in n and not n.startswith("attention.")}
     last_layers = {f"head.classes.{i}.2.{p}" for i in range(3) for p in ("weight", "bias")}
     assert reshaped == {"backbone.stem.0.conv.weight", *last_layers}

@@ -37,6 +37,7 @@ class SsdModel(DetectionModel):
     LOSS_NAMES = ("box", "cls")
     IMGSZ = LEAST_SIDE = 300
     NMS_IOU = 0.45  # SSD's. Every prior that overlaps an object by half learns to find it.
+    HAS_BACKGROUND = True
     TRAINING_SIZES = range(LEAST_SIDE, LARGEST_SIZE + 1)
 
     def __init__(self, architecture: Architecture, pretrained: bool = False) -> None:

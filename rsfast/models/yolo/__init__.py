@@ -17,7 +17,7 @@ LEARNING_RATE = 2e-3
 class YoloModel(DetectionModel):
     LOSS_NAMES = ("box", "cls", "dfl")
     IMGSZ, LEAST_SIDE = 640, STRIDES[-1]
-    NMS_IOU = 0.7
+    NMS_IOU, HAS_BACKGROUND = 0.7, False
     TRAINING_SIZES = range(2 * STRIDES[-1], LARGEST_SIZE + 1, SIZE_STEP)
 
     def __init__(self, architecture: Architecture, pretrained: bool = False) -> None:

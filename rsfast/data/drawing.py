@@ -1,0 +1,91 @@
+"""Boxes drawn on an image, and sheets of such pictures."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageColor, ImageDraw, ImageFont
+
+from rsfast.data.dataset import Dataset, Sample
+from rsfast.data.images import SUFFIXES, read_image
+from rsfast.files import save_image
+
+CELL, GAP, CAPTION, COLUMNS = 480, 4, 18, 4  # of a sheet, in pixels but for the last
+MOST_TEXTS = 12  # on a sheet's picture. Beyond that, each class is named once.
+
+Mark = tuple[Sequence[float], int | None, str]  # a box, its class or None for grey, and its text
+
+
+def draw_marks(image: Image.Image, marks: Iterable[Mark]) -> None:
+    """Later marks cover earlier ones."""
+    pen, line = ImageDraw.Draw(image), max(1, round(max(image.size) / 500))
+    font = ImageFont.load_default(max(10, 6 * line))
+    for box, label, text in marks:
+        # Golden-angle steps keep neighbouring classes' hues far apart.
+        hue = "silver" if label is None else f"hsv({(50 + label * 137.5) % 360},75%,100%)"
+        colour = ImageColor.getrgb(hue)
+        pen.rectangle(box, outline=colour, width=line)
+        if text := " ".join(text.split())[:60]:
+            _, _, width, height = pen.textbbox((1, 1), text, font=font)
+            x, y = max(0, min(box[0], image.width - width - 1)), max(0, box[1] - height - 1)
+            pen.rectangle((x, y, x + width + 1, y + height + 1), fill=colour)
+            pen.text((x + 1, y), text, fill="black", font=font)
+
+
+def draw_sheet(pictures: Iterable[tuple[Image.Image, Sequence[Mark], str]]) -> Image.Image:
+    """Images with their marks and captions, each scaled to fill a cell."""
+    cells = [(_cell(image, marks), caption) for image, marks, caption in pictures]
+    columns, pitch = min(COLUMNS, len(cells)), max(c.height for c, _ in cells) + CAPTION + GAP
+    size = (columns * (CELL + GAP) + GAP, -(-len(cells) // columns) * pitch + GAP)
+    sheet = Image.new("RGB", size, "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(CAPTION - 5)
+    for index, (cell, caption) in enumerate(cells):
+        x, y = GAP + index % columns * (CELL + GAP), GAP + index // columns * pitch
+        pen.text((x, y), " ".join(caption.split())[-60:], fill="black", font=font)
+        sheet.paste(cell, (x, y + CAPTION))
+    return sheet
+
+
+def marks_of(sample: Sample, names: Sequence[str]) -> list[Mark]:
+    rows = zip(sample.boxes.tolist(), sample.labels.tolist(), strict=True)
+    ignored: list[Mark] = [(row[:4], None, "ignored") for row in sample.ignored.tolist()]
+    return ignored + [(box, label, names[label]) for box, label in rows]
+
+
+def varied(samples: Sequence[Sample], count: int) -> list[Sample]:
+    """One for each class as far as they go, and others from all over the list."""
+    shuffled = [samples[i] for i in np.random.default_rng(0).permutation(len(samples))]
+    firsts: dict[int, Sample] = {}
+    for sample in shuffled:
+        for label in set(sample.labels.tolist()):
+            firsts.setdefault(label, sample)
+    return list(dict.fromkeys([*firsts.values(), *shuffled[:count]]))[:count]
+
+
+def save_labelled_sheet(dataset: Dataset, samples: Sequence[Sample], path: Path) -> None:
+    if path.suffix.lower() not in SUFFIXES:
+        raise ValueError(f"{path} must end in one of {', '.join(SUFFIXES)}.")
+    dataset.refuse_writing(path.resolve().parent)
+    sheet = draw_sheet(
+        (read_image(s.image, dataset.bands), marks_of(s, dataset.names), s.image.name)
+        for s in varied(samples, 3 * COLUMNS)
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_image(sheet, path)
+
+
+def _cell(image: Image.Image, marks: Sequence[Mark]) -> Image.Image:
+    zoom = CELL / max(image.size)
+    width, height = (max(1, round(side * zoom)) for side in image.size)
+    cell = image.convert("RGB").resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
+    last = {label: index for index, (_, label, _) in enumerate(marks)}
+    named = range(len(marks)) if len(marks) <= MOST_TEXTS else set(last.values())
+    order = sorted(range(len(marks)), key=named.__contains__)
+    draw_marks(
+        cell,
+        (
+            ([v * zoom for v in marks[i][0]], marks[i][1], marks[i][2] if i in named else "")
+            for i in order
+        ),
+    )
+    return cell

@@ -1,0 +1,52 @@
+"""All that a run needs to go on after an epoch. It is one file, so it is replaced whole or not."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from rsfast.evaluation import Metrics
+from rsfast.models.stored import reading_stored, write_stored
+from rsfast.models.weights import Weights, described
+from rsfast.training.history import Epoch
+from rsfast.training.settings import Settings
+from rsfast.training.trainer import AVERAGE, part_of
+
+KEY, FORMAT_VERSION = "rsfast-run", 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    settings: Settings
+    fingerprint: int  # of the data
+    weights: dict[str, Any]  # the description that a weights file has
+    history: list[Epoch]
+    best: Metrics
+    tensors: dict[str, Tensor]  # as Trainer.snapshot gives them
+
+    def averaged(self) -> Weights:
+        return described(self.weights, part_of(self.tensors, AVERAGE))
+
+    def write(self, path: Path) -> None:
+        description = {
+            "format": FORMAT_VERSION,
+            "settings": asdict(self.settings),
+            "fingerprint": self.fingerprint,
+            "weights": self.weights,
+            "history": [vars(epoch) for epoch in self.history],
+            "best": asdict(self.best),
+        }
+        write_stored(path, KEY, description, self.tensors)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    with reading_stored(path, KEY, FORMAT_VERSION, "run") as (stored, tensors):
+        return Checkpoint(
+            Settings(**stored["settings"]),
+            stored["fingerprint"],
+            stored["weights"],
+            [Epoch(**row) for row in stored["history"]],
+            Metrics.from_dict(stored["best"]),
+            tensors,
+        )
