@@ -73,6 +73,27 @@ class Acceleration(NamedTuple):
         }
 
 
+class Scan(NamedTuple):
+    """`rsfast data` on so many files, from the start of the process to its end."""
+
+    files: int
+    seconds: float
+    limit: float
+    target: float = 1
+
+    @property
+    def gain(self):
+        return self.limit / self.seconds
+
+    def cells(self):
+        return {
+            "VOC files": f"{self.files:,}",
+            "Seconds": f"{self.seconds:.1f}",
+            "Microseconds a file": f"{1e6 * self.seconds / self.files:.0f}",
+            "Limit in seconds": f"{self.limit:.0f}",
+        }
+
+
 def milliseconds(times, name=""):
     return " / ".join(
         f"{times[way + name]:,.{times[way + name] < 10:d}f}" for way in ("fused", "eager")
@@ -164,6 +185,7 @@ def tables(results, rows, machine):
         Model: "Models, fused / reference",
         Floor: "FESSD's step, fused / reference",
         Acceleration: "accelerate",
+        Scan: "Scanning data",
     }
     bodies = {}
     for result in sorted(results, key=lambda result: list(titles).index(type(result))):

@@ -1,4 +1,5 @@
 import os
+import sys
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -28,6 +29,23 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Runs a command in a scratch folder. Returns its status, stdout and stderr."""
+    from rsfast.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("warnings.showwarning", None)  # so that it is restored
+
+    def command(*arguments):
+        monkeypatch.setattr(sys, "argv", ["rsfast", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return command
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Boxes drawn on an image, and sheets of such pictures."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from rsfast.data.images import SUFFIXES, read_image
 from rsfast.files import save_image
 
 CELL, GAP, CAPTION, COLUMNS = 480, 4, 18, 4  # of a sheet, in pixels but for the last
-MOST_TEXTS = 12  # on a sheet's picture. Beyond that, each class is named once.
+MOST_TEXTS = 7  # on a sheet's picture. Beyond that, each class is named once.
 
 Mark = tuple[Sequence[float], int | None, str]  # a box, its class or None for grey, and its text
 
@@ -29,18 +30,20 @@ def draw_marks(image: Image.Image, marks: Iterable[Mark]) -> None:
             _, _, width, height = pen.textbbox((1, 1), text, font=font)
             x, y = max(0, min(box[0], image.width - width - 1)), max(0, box[1] - height - 1)
             pen.rectangle((x, y, x + width + 1, y + height + 1), fill=colour)
-            pen.text((x + 1, y), text, fill="black", font=font)
+            is_dark = ImageColor.getcolor(hue, "L") < 110  # type: ignore[operator]
+            pen.text((x + 1, y), text, fill="white" if is_dark else "black", font=font)
 
 
 def draw_sheet(pictures: Iterable[tuple[Image.Image, Sequence[Mark], str]]) -> Image.Image:
     """Images with their marks and captions, each scaled to fill a cell."""
     cells = [(_cell(image, marks), caption) for image, marks, caption in pictures]
-    columns, pitch = min(COLUMNS, len(cells)), max(c.height for c, _ in cells) + CAPTION + GAP
-    size = (columns * (CELL + GAP) + GAP, -(-len(cells) // columns) * pitch + GAP)
-    sheet = Image.new("RGB", size, "white")
+    rows = [cells[i : i + COLUMNS] for i in range(0, len(cells), COLUMNS)]
+    heights = (max(cell.height for cell, _ in row) + CAPTION + GAP for row in rows)
+    tops = list(accumulate(heights, initial=GAP))
+    sheet = Image.new("RGB", (len(rows[0]) * (CELL + GAP) + GAP, tops[-1]), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(CAPTION - 5)
     for index, (cell, caption) in enumerate(cells):
-        x, y = GAP + index % columns * (CELL + GAP), GAP + index // columns * pitch
+        x, y = GAP + index % COLUMNS * (CELL + GAP), tops[index // COLUMNS]
         pen.text((x, y), " ".join(caption.split())[-60:], fill="black", font=font)
         sheet.paste(cell, (x, y + CAPTION))
     return sheet

@@ -67,7 +67,7 @@ def image_size(path: StrPath) -> tuple[int, int]:
 def _orientation(image: Image.Image) -> int:
     # A PNG's own method would decode it, to look behind the pixels, where the standard has no EXIF.
     found = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    return found if found in range(1, 9) else 1
+    return int(found) if found and found in range(1, 9) else 1
 
 
 def _ends_well(image: Any) -> bool:

@@ -26,7 +26,9 @@ class Checkpoint:
     tensors: dict[str, Tensor]  # as Trainer.snapshot gives them
 
     def averaged(self) -> Weights:
-        return described(self.weights, part_of(self.tensors, AVERAGE))
+        """A model with tensors of its own."""
+        tensors = part_of(self.tensors, AVERAGE)
+        return described(self.weights, {name: t.clone() for name, t in tensors.items()})
 
     def write(self, path: Path) -> None:
         description = {

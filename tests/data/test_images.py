@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from rsfast.bands import INFRARED, RGB
 from rsfast.data.images import image_size, read_image
 from rsfast.data.resizing import fit_long_side
 
@@ -85,3 +86,24 @@ def test_a_truncated_file_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:1500])
     with pytest.raises(ValueError, match=r"cut\.jpg.*truncated"):
         read_image(path)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "bmp", "webp"])
+def test_the_header_alone_shows_a_truncated_file(tmp_path, suffix):
+    Image.fromarray(PIXELS.repeat(20, 0).repeat(20, 1)).save(path := tmp_path / f"cut.{suffix}")
+    whole = path.read_bytes()
+    path.write_bytes(whole + b"a camera's trailer")
+    assert image_size(path) == (200, 120)
+    path.write_bytes(whole[: len(whole) * 3 // 4])
+    with pytest.raises(ValueError, match=f"cut.{suffix} cannot be read"):
+        image_size(path)
+
+
+def test_infrared_is_a_grey_image_or_a_fourth_band_and_never_made_from_colours():
+    four = np.dstack([PIXELS, PIXELS[::-1, :, 0]])
+    for source in (four, four[..., 3], four[..., [3, 3, 3]]):
+        assert np.array_equal(read_image(source, INFRARED), four[..., [3, 3, 3]])
+    assert np.array_equal(fit_long_side(read_image(four, RGB + INFRARED), 10), four)
+    for bands in (INFRARED, RGB + INFRARED):
+        with pytest.raises(ValueError, match="infrared"):
+            read_image(PIXELS, bands)

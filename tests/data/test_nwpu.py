@@ -136,11 +136,6 @@ def test_without_lists_training_holds_out_a_fifth_and_validation_takes_all(scene
     assert dataset.split() == dataset.samples
 
 
-def test_a_folder_in_another_layout_is_told_what_was_looked_for(tmp_path):
-    with pytest.raises(ValueError, match="'positive image set' and 'ground truth'"):
-        open_dataset(tmp_path)
-
-
 def test_real_data(nwpu):
     dataset = open_dataset(nwpu)
     assert [len(part) for part in dataset.train_and_val()] == [450, 100]

@@ -4,6 +4,7 @@ import math
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -32,7 +33,8 @@ def filled(name, shape):
 
 def probe(model):
     side = max(64, model.LEAST_SIDE)
-    output = model.eval()(filled("image", [3, side, side]).mul(30).sin().abs()[None])[0]
+    bands = model.architecture.in_channels
+    output = model.eval()(filled("image", [bands, side, side]).mul(30).sin().abs()[None])[0]
     return output[:, ::7] if side == 64 else torch.cat([output[:, ::97], output[:, -40:]], dim=1)
 
 
@@ -43,6 +45,8 @@ def test_every_format_version_opens_and_gives_its_output(tmp_path, stored):
     safetensors.torch.save_file(tensors, tmp_path / "old.safetensors", record["metadata"])
     detector = rsfast.load(tmp_path / "old.safetensors", "cpu")
     assert (detector.names, detector.imgsz) == (("ship", "storage tank"), 320)
+    assert list(detector.bands) == record.get("bands", ["red", "green", "blue"])
+    assert detector.scaling.tolist() == record.get("scaling", [[0, 255]] * 3)
     torch.testing.assert_close(
         probe(detector.model), torch.tensor(record["output"]), rtol=1e-4, atol=1e-4
     )
@@ -68,7 +72,9 @@ def test_round_trip(saved):
     assert [p.name for p in path.parent.iterdir()] == [path.name]
 
 
-@pytest.mark.parametrize("damage", ["truncated", "pickle", "foreign", "tensor missing", "newer"])
+@pytest.mark.parametrize(
+    "damage", ["truncated", "bit flipped", "pickle", "foreign", "tensor missing", "newer"]
+)
 def test_a_bad_file_is_refused_by_name(saved, damage):
     model, path = saved
     with safetensors.safe_open(path, "pt") as file:
@@ -78,6 +84,10 @@ def test_a_bad_file_is_refused_by_name(saved, damage):
         )
     if damage == "truncated":
         path.write_bytes(path.read_bytes()[:-1000])
+    elif damage == "bit flipped":
+        content = bytearray(path.read_bytes())
+        content[-1000] ^= 1
+        path.write_bytes(content)
     elif damage == "pickle":
         torch.save(tensors, path)
     elif damage == "tensor missing":
@@ -117,3 +127,34 @@ def test_every_tensor_that_fits_is_copied_and_the_rest_are_listed():
     last_layers = {f"head.classes.{i}.2.{p}" for i in range(3) for p in ("weight", "bias")}
     assert reshaped == {"backbone.stem.0.conv.weight", *last_layers}
     assert torch.equal(target.neck.fine.m[0].cv1.conv.weight, source.neck.fine.m[0].cv1.conv.weight)
+
+
+@pytest.mark.parametrize("options", [{"name": "yolov8n"}, {"name": "ssd", "backbone": "resnet18"}])
+def test_classes_keep_their_outputs_by_name(options):
+    source, target = (rsfast.create_model(num_classes=n, **options).eval() for n in (3, 4))
+    with torch.no_grad():
+        for parameter in source.head.classes.parameters():
+            parameter.add_(torch.randn_like(parameter))
+    weights = Weights(source, ("ship", "storage tank", "car"), 320)
+    assert copy_fitting_tensors(weights, target, ("Storage_Tank", "new", "car", "ship")) == []
+    images = torch.rand(1, 3, 320, 320)
+    theirs, ours = (model.predictions(images).class_logits for model in (source, target))
+    order = [0, 4, 1, 3] if source.HAS_BACKGROUND else [3, 0, 2]
+    torch.testing.assert_close(ours[..., order], theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_the_stored_scaling_is_applied(saved):
+    model, path = saved
+    save_weights(Weights(model, ("a", "b"), 32, scaling=((0, 255), (50, 150), (0, 100))), path)
+    detector = rsfast.load(path)
+    pixels = detector.batch_of([detector.prepare(np.full((32, 32, 3), 100, np.uint8))])
+    assert pixels[0, :, 0, 0].tolist() == pytest.approx([100 / 255, 0.5, 1])
+
+
+def test_weights_that_are_not_finite_are_never_saved(saved):
+    model, path = saved
+    before = path.read_bytes()
+    model.backbone.stem[0].bn.running_var[0] = math.inf
+    with pytest.raises(FloatingPointError, match=r"stem\.0\.bn\.running_var"):
+        save_weights(Weights(model, ("a", "b"), 64), path)
+    assert path.read_bytes() == before

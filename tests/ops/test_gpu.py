@@ -175,3 +175,14 @@ def test_a_recording_tells_apart_aliases_alignments_and_options():
         with rsfast.use_backend("fused"):
             found = ops.norm_act(maps[0], norm, maps[1], activation="leaky_relu", slope=slope)
         torch.testing.assert_close(found, F.leaky_relu(norm(maps[0]), slope) + maps[1])
+
+
+def test_running_out_of_gpu_memory_says_what_to_change(scenes, tmp_path):
+    pytest.importorskip("faster_coco_eval")
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError, match="Lower --batch"):
+            rsfast.train(scenes, imgsz=1280, out=tmp_path, progress=False)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -18,3 +18,9 @@ def trained(tmp_path_factory):
             out=folder,
             until=lambda e: e.map50 > 0.9,
         )
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """They take longer than a short run's training."""
+    monkeypatch.setattr("rsfast.training.run._draw", lambda *_: None)

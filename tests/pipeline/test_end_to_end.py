@@ -12,28 +12,12 @@ import torch
 from PIL import Image
 
 import rsfast
-from rsfast.cli import main
 from rsfast.data import Sample, open_dataset
 from rsfast.data.synthetic import write_scenes
 from rsfast.evaluation import Validation
 from rsfast.models import MODEL_NAMES
 
 pytestmark = pytest.mark.xdist_group("trained")
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    """Runs a command in a scratch folder. Returns its status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("warnings.showwarning", None)  # so that it is restored
-
-    def command(*arguments):
-        monkeypatch.setattr(sys, "argv", ["rsfast", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code or 0, *capsys.readouterr()
-
-    return command
 
 
 @pytest.fixture
@@ -48,6 +32,33 @@ def test_the_model_learns_and_the_run_records_it(trained):
     assert max(float(row["map50_95"]) for row in rows) == pytest.approx(
         trained.metrics.map50_95, abs=1e-5
     )
+
+
+def test_the_runs_folder_explains_itself(trained):
+    settings, figures = (
+        json.loads((trained.folder / f"{name}.json").read_text())
+        for name in ("settings", "metrics")
+    )
+    assert (settings["model"], settings["imgsz"], settings["seed"]) == ("rs-featfusenet", 96, 0)
+    assert figures["classes"]["ship"]["f1"] == trained.metrics.classes["ship"].f1 > 0.5
+    for name in ("curves", "pr_curves", "confusion_matrix", "predictions"):
+        assert Image.open(trained.folder / f"{name}.png").convert("L").entropy() > 0.3
+
+
+def test_the_same_data_in_other_formats_and_spellings_scores_the_same(run, trained, tmp_path):
+    data, results = trained.folder / "scenes", []
+    run("data", data, "--split", "val", "--to", "coco", "--out", "coco")
+    path = tmp_path / "coco/annotations/instances_val.json"
+    document = json.loads(path.read_text().replace("storage tank", "Storage_Tank"))
+    path.write_text(json.dumps(document | {"categories": document["categories"][::-1]}))
+    run("data", "coco", "--split", "val", "--to", "yolo", "--out", "yolo")
+    for folder in ("coco", "yolo"):
+        out = run("val", folder, "--weights", trained.best, "--json", "--out", f"{folder} plots")[1]
+        results.append(json.loads(out)["map50_95"])
+    assert results == pytest.approx([trained.metrics.map50_95] * 2, abs=1e-4)
+    assert (tmp_path / "yolo plots/pr_curves.png").exists()
+    status, _, err = run("val", "yolo", "--weights", trained.best, "--out", trained.folder)
+    assert (status, "already holds results" in err) == (1, True)
 
 
 def test_boxes_are_in_the_sources_pixels(trained, held_out, tmp_path):
@@ -78,7 +89,9 @@ def test_val_repeats_the_trainings_figure(run, trained):
     status, out, _ = run(*arguments, "--json")
     assert status == 0
     assert json.loads(out)["map50_95"] == pytest.approx(trained.metrics.map50_95, abs=1e-4)
-    assert f"{json.loads(out)['map50']:.3f}" in run(*arguments)[1]
+    text = run(*arguments, "--max-detections", 100)[1]
+    assert f"{json.loads(out)['map50']:.3f}" in text
+    assert all(part in text for part in ("COCO's protocol", "up to 100 ", "Recall", "small"))
 
 
 def test_predict_draws_the_boxes(run, trained, held_out, tmp_path):
@@ -188,6 +201,10 @@ def test_check_fails_when_a_kernel_is_wrong(run, monkeypatch):
     [
         ("train", "nowhere"),
         ("val", ".", "--weights", "none"),
+        ("train",),
+        ("train", "--resume"),
+        ("data", "."),
+        ("data", ".", "--to", "coco"),
         ("info", "yolo9"),
         ("bench", "--precision", "int4"),
     ],
@@ -195,6 +212,12 @@ def test_check_fails_when_a_kernel_is_wrong(run, monkeypatch):
 def test_a_mistake_gets_one_line(run, arguments):
     status, out, err = run(*arguments)
     assert (status, out, err.count("\n"), err[:6]) == (1, "", 1, "Error:")
+
+
+@pytest.mark.parametrize("arguments", [("val",), ("train", "--epochs", "x"), ("--wat",), ("wat",)])
+def test_a_mistake_in_the_arguments_gets_one_line(run, arguments):
+    status, out, err = run(*arguments)
+    assert (status, out, err.count("\n"), err[:6]) == (2, "", 1, "Error:")
 
 
 def test_python_dash_m_is_the_same_command():

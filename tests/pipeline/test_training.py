@@ -1,18 +1,24 @@
 import copy
+import json
+import re
 
 import pytest
 import torch
+from PIL import Image
 
 import rsfast
 from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
 from rsfast.models.weights import load_weights
 from rsfast.ops.devices import training_dtype
+from rsfast.training import memory
 from rsfast.training.trainer import Trainer
+from tests.data.helpers import write_vedai
 from tests.models.helpers import random_targets
 from tests.ops.helpers import force_convolution_kernels
+from tests.pipeline.helpers import QUICK
 
-QUICK = {"epochs": 1, "imgsz": 64, "batch": 8, "device": "cpu", "progress": False}
+pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 def loss_curves(data, imgsz, steps, batch, dtype=torch.float32, rejoin_every=None):
@@ -168,6 +174,9 @@ def test_the_cache_changes_no_result_and_settings_are_put_back(scenes, tmp_path)
         ({"epochs": 0}, "epochs"),
         ({"imgsz": 100}, "multiple of 32"),
         ({"cache": -1}, "cache"),
+        ({"bands": "uv"}, "uv"),
+        ({"format": "kitti"}, "kitti"),
+        ({"split": "dev"}, "no split 'dev'"),
         ({"precision": "int8"}, "int8"),
         ({"device": "cuda:99"}, "cuda:99"),
         ({"device": "gpu"}, "not a device"),
@@ -181,3 +190,31 @@ def test_bad_settings_are_refused_before_anything_is_written(scenes, tmp_path, o
     with pytest.raises(ValueError, match=message):
         rsfast.train(scenes, out=tmp_path / "run", **QUICK | option)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("bands", "depth"), [("ir", 1), ("rgb+ir", 4)])
+def test_other_bands_from_training_to_prediction(run, tmp_path, bands, depth):
+    write_vedai(tmp_path / "in")
+    result = rsfast.train(tmp_path / "in", "yolov8n", bands=bands, out=tmp_path / "run", **QUICK)
+    detector = rsfast.load(result.best)
+    assert (len(detector.bands), detector.model.architecture.in_channels) == (depth, depth)
+    assert rsfast.evaluate(detector, tmp_path / "in", "val").map50 == result.metrics.map50
+    status, out, _ = run("predict", "in/Vehicules", "--weights", result.best, "--json")
+    assert (status, len(json.loads(out))) == (0, 3)
+    with pytest.raises(ValueError, match="infrared"):
+        detector.predict(Image.new("RGB", (64, 64), "red"))
+
+
+def test_running_out_of_memory_says_what_to_change(run, scenes, monkeypatch):
+    arguments = ("train", scenes, "--device", "cpu", "--out", "run")
+    monkeypatch.setattr(memory, "free_bytes", lambda: 16 << 30)
+    status, _, err = run(*arguments, "--imgsz", 8192)
+    assert (status, err.count("\n")) == (1, 1)
+    assert re.search(r"needs over \d\d+\.\d GB, and 16.0 GB are free. Lower --batch", err)
+    monkeypatch.setattr(Trainer, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    for _ in range(2):  # a run that finished no epoch does not block its folder
+        status, _, err = run(*arguments, "--imgsz", 64)
+        assert status == 1
+        assert err.splitlines()[-1].startswith(
+            "Error: The machine ran out of memory. Lower --batch"
+        )

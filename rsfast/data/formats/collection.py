@@ -21,6 +21,8 @@ from rsfast.names import plain_name
 MOST_BOXES, MOST_CLASSES = 200_000, 10_000  # in an image, and in all
 FRACTIONS = (1, 1)  # the frame of labels that are relative to their image's size
 
+Finder = Callable[[str, Path, str], Path | None]  # as ImageIndex.find
+
 
 class Labelled(NamedTuple):
     image: Path
@@ -137,15 +139,15 @@ class Collection:
         if split is not None:
             self.splits.setdefault(split, {}).setdefault(image, where or str(image))
 
-    def read_list(self, path: Path, split: str, find: Callable[[str, Path], Path | None]) -> None:
+    def read_list(self, path: Path, split: str, find: Finder) -> None:
         """A text file with an image on each line."""
         self.splits.setdefault(split, {})
         unknown = []
         with self.reading(path):
             for number, line in lines(path):
                 with self.reading(path, number):
-                    if (image := find(line.strip('"'), path)) in self._sources:
-                        self.assign(image, split, place(path, number))  # type: ignore[arg-type]
+                    if (image := find(line.strip('"'), path, split)) in self._sources:
+                        self.assign(image, split, place(path, number))
                     else:
                         unknown.append((number, line))
         self.note_missing(path, unknown)
@@ -157,14 +159,14 @@ class Collection:
             line, name = entries[0]
             self.note(path, line, f"there is no labelled image {name[:80]!r}{more}")
 
-    def read_splits(self, find: Callable[..., Path | None]) -> None:
+    def read_splits(self, find: Finder) -> None:
         """From lists such as train.txt, or else from the folders' names."""
-        lists = [(path, split_named(path.stem)) for path in self.folder.files[".txt"]]
         sources = {source for source, _ in self._sources.values()}
-        lists = [(path, split) for path, split in lists if split and path not in sources]
+        texts = [path for path in self.folder.files[".txt"] if path not in sources]
+        lists = [(path, split) for path in texts if (split := split_named(path.stem))]
         main = [(path, split) for path, split in lists if path.parent.name == "Main"]
         for path, split in main or lists:  # VOC has lists for other tasks beside those in Main
-            self.read_list(path, split, lambda line, path: find(line, path, split_named(path.stem)))  # type: ignore[arg-type]
+            self.read_list(path, split, find)
         if not lists:
             for image, (source, _) in self._sources.items():
                 self.assign(image, self.folder.split_of(image) or self.folder.split_of(source))

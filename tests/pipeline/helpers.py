@@ -1,0 +1,1 @@
+QUICK = {"epochs": 1, "imgsz": 64, "batch": 8, "device": "cpu", "progress": False}
