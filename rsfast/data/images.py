@@ -65,6 +65,8 @@ def image_size(path: StrPath) -> tuple[int, int]:
 
 
 def _orientation(image: Image.Image) -> int:
+    if image.format == "JPEG" and not any(key in image.info for key in ("exif", "xmp")):
+        return 1
     # A PNG's own method would decode it, to look behind the pixels, where the standard has no EXIF.
     found = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
     return int(found) if found and found in range(1, 9) else 1

@@ -70,7 +70,7 @@ def test_the_declared_encoding_and_a_stale_or_a_needed_filename(tmp_path):
     text = voc_text([("été", 1, 2, 3, 4)], head="<filename>old.jpg</filename>")
     put(tmp_path / "02.xml", voc_text([CAR], head="<filename>C:\\x\\scene 03.png</filename>"))
     put(tmp_path / "scene 03.png")
-    dataset = one(tmp_path, f'<?xml version="1.0" encoding="latin-1"?>{text}'.encode("latin-1"))
+    dataset = one(tmp_path, f'<?xml version="1.0" encoding="ISO-8859-1"?>{text}'.encode("latin-1"))
     assert contents(dataset) == {"01": [("été", 1, 2, 3, 4)], "03": [CAR]}
 
 
@@ -83,7 +83,7 @@ def test_the_declared_encoding_and_a_stale_or_a_needed_filename(tmp_path):
         (voc_text([CAR]).replace("ymax", "ymix"), "line 2: an object has no <ymax>"),
         (voc_text([CAR]).replace("car", ""), "line 2: an object has no <name>"),
         (voc_text([voc_object(*CAR, "<difficult>a bit</difficult>")]), "line 2: <difficult>"),
-        ("\n\n" + voc_text(["<a>" * 10**5]), "line 4: .*limit of 32"),
+        ('\n\n<?xml version="1.0"?>' + voc_text(["<a>" * 10**5]), "line 4: .*limit of 256"),
         ('<!DOCTYPE a [<!ENTITY e SYSTEM "01.jpg">]>' + voc_text([("&e;", 1, 2, 3, 4)]), "entity"),
     ],
     ids=range(8),

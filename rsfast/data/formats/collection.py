@@ -173,10 +173,11 @@ class Collection:
 
     def note_unlabelled(self, images: Iterable[Path]) -> None:
         """One by one, or as one problem for a folder in which none has labels."""
-        used, by_folder = {image.parent for image in self._sources}, defaultdict(list)
+        by_folder = defaultdict(list)
         for image in images:
             if image not in self._sources:
                 by_folder[image.parent].append(image)
+        used = {image.parent for image in self._sources} if by_folder else set()
         for directory, left in by_folder.items():
             if directory in used:
                 for image in left:

@@ -57,7 +57,7 @@ class Folder:
 
     def split_of(self, path: Path) -> str | None:
         """That of the innermost folder which is named after one."""
-        return self.context(os.path.dirname(path))[1]
+        return self.context(str(path).rpartition(os.sep)[0])[1]
 
     def _context(self, directory: str) -> tuple[tuple[str, ...], str | None]:
         """What a folder of images has in common with the folder of their labels, and its split."""

@@ -13,10 +13,13 @@ from rsfast.data.images import SUFFIXES
 
 Groups = dict[tuple[object, str], list[Path]]
 
+_SUFFIXES = {*SUFFIXES, ".txt", ".xml"}
+
 
 def stem_of(name: str) -> str:
-    stem, suffix = os.path.splitext(unicodedata.normalize("NFC", name))
-    return stem if suffix.lower() in (*SUFFIXES, ".txt", ".xml") else stem + suffix
+    name = unicodedata.normalize("NFC", name)
+    stem, dot, suffix = name.rpartition(".")
+    return stem if dot + suffix.lower() in _SUFFIXES else name
 
 
 class ImageIndex:
@@ -39,6 +42,8 @@ class ImageIndex:
             found = [p for p in found if _agree(self.folder.split_of(p), split)] or (
                 [] if self.folder.split_of(source) else found
             )
+        if len(found) < 2:
+            return found[0] if found else None
         tail = "/" + "/".join([*(f for f in folders[-4:] if f.strip(".")), name])
         for fits in (
             lambda path: f"/{path}".endswith(tail),
@@ -51,7 +56,7 @@ class ImageIndex:
                 found = list(filter(fits, found)) or found
         if len(found) > 1:
             raise LabelError(f"{found[0]} and {found[1]} share a name. Remove one of them")
-        return next(iter(found), None)
+        return found[0]
 
     @cached_property
     def by_folder(self) -> Groups:

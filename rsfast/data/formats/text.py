@@ -1,5 +1,6 @@
 """Lines, fields and numbers, as editors and spreadsheets save them."""
 
+import io
 import math
 import os
 import re
@@ -25,15 +26,16 @@ def place(path: Path, line: int | str | None) -> str:
     return f"{path}" if line is None else f"{path}, line {line}"
 
 
-def check_size(path: Path, limit: int = LARGEST_FILE) -> None:
-    if os.path.getsize(path) > limit:
-        raise LabelError(f"is larger than the limit of {limit >> 20:,} MB")
+def read_bytes(path: Path, limit: int = LARGEST_FILE) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size > limit:
+            raise LabelError(f"is larger than the limit of {limit >> 20:,} MB")
+        return file.readall()
 
 
 def read_text(path: Path, limit: int = LARGEST_FILE) -> str:
-    check_size(path, limit)
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path, limit)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise LabelError(f"is not UTF-8 text ({error}). Save it as UTF-8") from None
 

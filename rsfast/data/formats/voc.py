@@ -4,158 +4,133 @@ import math
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
-from xml.parsers import expat
+from typing import Any
+
+from lxml import etree
 
 from rsfast.data.formats.boxes import Box, Label, Size, enclosing
 from rsfast.data.formats.collection import Collection, check_count
 from rsfast.data.formats.folder import Folder
 from rsfast.data.formats.index import ImageIndex, stem_of
-from rsfast.data.formats.text import LabelError, check_size, number
+from rsfast.data.formats.text import LabelError, number, read_bytes
 
 LOOKS_FOR = "XML files whose root is <annotation>"
-DEEPEST, SAMPLED = 32, 50  # elements inside one another; files to tell the format by
+DEEPEST = 256  # elements inside one another: libxml2's own limit
+SAMPLED = 50  # files, to tell the format by
 CORNERS = ("left_top", "right_top", "right_bottom", "left_bottom")
-TRUTH = {"": False, "0": False, "false": False, "1": True, "2": True, "true": True}
-TRUTH |= {"unspecified": False, "none": False, "no": False, "yes": True}
+TRUTH = {"": False, "0": False, "false": False, "no": False, "none": False, "unspecified": False}
+TRUTH |= {"1": True, "2": True, "true": True, "yes": True}
 
-_LEADING = re.compile(rb"(?:\xef\xbb\xbf)?\s*")
-
-Element = dict[str, str]  # the text of what it holds, by paths such as "bndbox/xmin"
-
-
-class Annotation(NamedTuple):
-    image: Element
-    objects: list[tuple[int, Element]]  # each with its line
-
-
-class _Foreign(Exception):
-    """The root is not <annotation>."""
+# XML allows nothing before its declaration, so blank lines are moved behind it.
+_LEADING = re.compile(rb"(?:\xef\xbb\xbf)?(\s+)(<\?xml[^>]*>)")
+_ROOT = re.compile(rb"(?i)<annotation[\s/>]")
 
 
 def label_files(folder: Folder) -> list[Path]:
     files = [path for path in folder.labels(".xml") if not path.name.endswith(".aux.xml")]
     # DIOR has each image's boxes in both forms.
-    files = [p for p in files if p.parent.name.lower() != "oriented bounding boxes"] or files
+    files = [p for p in files if "oriented bounding boxes" not in str(p).lower()] or files
     return files if any(map(_may_be_annotation, files[:: len(files) // SAMPLED + 1])) else []
 
 
 def read(found: Collection, files: list[Path]) -> None:
     images = ImageIndex(found.folder, found.folder.images)
+    parser = etree.XMLParser(
+        resolve_entities=False, remove_blank_text=True, remove_comments=True, remove_pis=True
+    )
     for path in files:
-        with found.reading(path), suppress(_Foreign):
-            facts, objects = parse(path)
-            labels = []
-            for line, element in objects:
+        with found.reading(path):
+            root = _root(path, parser)
+            if root.tag != "annotation":  # such as an image's metadata
+                continue
+            objects, facts, labels = list(root.iterchildren("object")), _children(root), []
+            check_count(len(objects))
+            for element in objects:
                 try:
-                    labels.append(_label(element, line))
+                    labels.append(_label(element))
                 except LabelError as error:
-                    found.fail(path, line, error)
-            found.add(_image(images, path, facts.get("filename")), path, labels, _frame(facts))
+                    found.fail(path, element.sourceline, error)
+            if "objects" in facts:
+                raise LabelError("expected each <object> directly inside <annotation>")
+            found.add(_image(images, path, _text(facts, "filename")), path, labels, _frame(facts))
     found.note_unlabelled(images.images)
     found.read_splits(images.find)
 
 
-def parse(path: Path) -> Annotation:
-    check_size(path)
-    content = path.read_bytes()
-    start = _LEADING.match(content).end()  # type: ignore[union-attr]
-    skipped = content.count(b"\n", 0, start)  # XML allows nothing before its declaration
-    parser, annotation = expat.ParserCreate(), Annotation({}, [])
-    text: list[str] = []
-    opened: list[tuple[Element, str]] = []  # where each element's text goes, and its path there
-
-    def begin(tag: str, _: object) -> None:
-        text.clear()
-        if len(opened) > 1:
-            element, outer = opened[-1]
-            opened.append((element, f"{outer}{tag}/"))
-            if len(opened) > DEEPEST:
-                raise LabelError(f"nests elements deeper than the limit of {DEEPEST}", line())
-        elif not opened:
-            if tag.lower() != "annotation":
-                raise _Foreign
-            opened.append((annotation.image, ""))
-        elif tag.lower() == "object":
-            annotation.objects.append((line(), element := {}))
-            check_count(len(annotation.objects))
-            opened.append((element, ""))
-        else:
-            opened.append((annotation.image, f"{tag}/"))
-
-    def end(_: str) -> None:
-        element, key = opened.pop()
-        if key and (key := key[:-1].lower()) in element and key == "bndbox":
-            raise LabelError("an object has two boxes", line())
-        element[key] = "".join(text).strip()
-        text.clear()
-
-    def line() -> int:
-        return parser.CurrentLineNumber + skipped
-
-    def refuse(*_: object) -> None:
-        raise LabelError("declares an entity, which a label file may not", line())
-
-    parser.buffer_text, parser.CharacterDataHandler = True, text.append
-    parser.StartElementHandler, parser.EndElementHandler = begin, end
-    parser.EntityDeclHandler = refuse
+def _root(path: Path, parser: Any) -> Any:
+    content = read_bytes(path)
+    if leading := _LEADING.match(content):
+        content = leading[2] + leading[1] + content[leading.end() :]
     try:
-        parser.Parse(content[start:], True)
-    except LabelError:
-        raise
-    except (expat.ExpatError, ValueError, LookupError) as error:  # the last two for an encoding
-        cause = str(error).partition(": line")[0]
-        raise LabelError(f"is not sound XML in UTF-8 ({cause})", line()) from None
-    finally:  # the handlers and the parser hold one another
-        parser.StartElementHandler = parser.EndElementHandler = parser.EntityDeclHandler = None
-    return annotation
+        root = etree.fromstring(content, parser)
+    except etree.XMLSyntaxError as error:
+        cause = error.msg.rpartition(", line")[0] or error.msg
+        if "depth" in cause:
+            cause = f"it nests elements deeper than the limit of {DEEPEST}"
+        raise LabelError(f"is not sound XML ({' '.join(cause.split())})", error.lineno) from None
+    if (declared := root.getroottree().docinfo.internalDTD) is not None and declared.entities():
+        raise LabelError("declares an entity, which a label file may not", 1)
+    if root.tag != "annotation":  # it may have a namespace, or capitals
+        for element in root.iter("*"):
+            element.tag = element.tag.rpartition("}")[2].rpartition(":")[2].lower()
+    return root
 
 
 def _may_be_annotation(path: Path) -> bool:
-    try:
-        parse(path)
-    except _Foreign:
-        return False
-    except LabelError:
-        with path.open("rb") as file:
-            return b"<annotation" in file.read(4096)
-    return True
+    with path.open("rb") as file:
+        return bool(_ROOT.search(file.read(4096).replace(b"\0", b"")))
 
 
-def _label(element: Element, line: int) -> Label:
-    if not (name := element.get("name")):
-        raise LabelError("an object has no <name>")
-    if (difficult := TRUTH.get(element.get("difficult", "").lower())) is None:
-        raise LabelError(f"<difficult> must be 0 or 1, not {element['difficult'][:40]!r}")
+def _children(element: Any) -> dict[str, Any]:
+    return {child.tag: child for child in element}
+
+
+def _text(children: dict[str, Any], tag: str) -> str:
+    return (children[tag].text or "").strip() if tag in children else ""
+
+
+def _numbers(element: Any, *tags: str) -> list[float]:
+    texts = {child.tag: child.text for child in element}
     try:
-        return Label(_box(element), name, line, difficult)
+        return [number(texts[tag] or "") for tag in tags]
     except KeyError as error:
-        raise LabelError(f"an object has no <{error.args[0].rpartition('/')[2]}>") from None
+        raise LabelError(f"an object has no <{error.args[0]}>") from None
 
 
-def _box(element: Element) -> Box:
-    if "bndbox" in element:
-        x1, y1 = number(element["bndbox/xmin"]), number(element["bndbox/ymin"])
-        return x1, y1, number(element["bndbox/xmax"]), number(element["bndbox/ymax"])
-    if "robndbox" not in element:
-        raise KeyError("bndbox")
-    if "robndbox/cx" not in element:  # DIOR's
-        xs, ys = ([number(element[f"robndbox/{a}_{c}"]) for c in CORNERS] for a in "xy")
-        return enclosing(xs, ys)
-    x, y, w, h, angle = (number(element[f"robndbox/{k}"]) for k in ("cx", "cy", "w", "h", "angle"))
+def _label(element: Any) -> Label:
+    parts = _children(element)
+    if not (name := _text(parts, "name")):
+        raise LabelError("an object has no <name>")
+    if (difficult := TRUTH.get(flag := _text(parts, "difficult").lower())) is None:
+        raise LabelError(f"<difficult> must be 0 or 1, not {flag[:40]!r}")
+    if len(parts) < len(element) and len(element.findall("bndbox")) > 1:
+        raise LabelError("an object has two boxes")
+    return Label(_box(parts), name, element.sourceline, difficult)
+
+
+def _box(parts: dict[str, Any]) -> Box:
+    if "bndbox" in parts:
+        x1, y1, x2, y2 = _numbers(parts["bndbox"], "xmin", "ymin", "xmax", "ymax")
+        return x1, y1, x2, y2
+    if (turned := parts.get("robndbox")) is None:
+        raise LabelError("an object has no <bndbox>")
+    if turned.find("cx") is None:  # DIOR's
+        return enclosing(*(_numbers(turned, *(f"{axis}_{c}" for c in CORNERS)) for axis in "xy"))
+    x, y, width, height, angle = _numbers(turned, "cx", "cy", "w", "h", "angle")
     cos, sin = abs(math.cos(angle)), abs(math.sin(angle))  # roLabelImg's, in radians
-    across, down = (w * cos + h * sin) / 2, (w * sin + h * cos) / 2
+    across, down = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
     return x - across, y - down, x + across, y + down
 
 
-def _frame(facts: Element) -> Size | None:
+def _frame(facts: dict[str, Any]) -> Size | None:
     with suppress(KeyError, LabelError):
-        return number(facts["size/width"]), number(facts["size/height"])
+        width, height = _numbers(facts["size"], "width", "height")
+        return width, height
     return None
 
 
-def _image(images: ImageIndex, path: Path, filename: str | None) -> Path | None:
+def _image(images: ImageIndex, path: Path, filename: str) -> Path | None:
     """By the label file's own name first: <filename> goes stale when files are renamed."""
-    if filename and stem_of(filename) == stem_of(path.name):  # it may tell two suffixes apart
+    if stem_of(filename) == stem_of(path.name):  # then it may tell two suffixes apart
         return images.find(filename, path)
     return images.find(path.name, path) or (images.find(filename, path) if filename else None)
