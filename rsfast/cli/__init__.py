@@ -1,5 +1,6 @@
 """The `rsfast` command. Commands import torch only when they run, so that --help is quick."""
 
+import io
 import sys
 import warnings
 from typing import Any
@@ -49,6 +50,8 @@ def _mistake(error: Exception) -> str | None:
 
 def main() -> None:
     warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="rsfast", standalone_mode=False)
     except Exception as error:

@@ -58,10 +58,11 @@ def test_crowds_polygons_and_strays(tmp_path):
         ('"category_id": 7', '"category_id": 8', r"line \d+, annotation 0: category_id 8"),
         ("    165,", "", r"annotation 1: a bbox must be"),
         ('"id": 7', '"id": 0', "two of its categories have the id 0"),
+        ('"boat"', "null", "category 7 has no name"),
         ('"categories"', '"kinds"', "there is no 'categories'"),
         ('"annotations": [', '"annotations": ' + "[" * 10**5, "not sound JSON"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_cocos_errors(tmp_path, old, new, message):
     path = write_coco(tmp_path)

@@ -35,7 +35,7 @@ def stems(samples):
         "( 10, 20),( 30, 40),1 (  5,  6),( 70, 58),10",
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", ";").replace("\n", ";;\n") + ";;;;\n",
-        "(10.0,20.),(30,40),1(5,6),(70,58),10",
+        "(10.0,20.),(30,40),1.0(5,6),(70,58),10",
     ],
 )
 def test_label_files_as_people_save_them(tmp_path, text):

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 
@@ -22,7 +23,6 @@ from rsfast.diagnostics.cases import FORMATS, PfemGate, laid_out
 from rsfast.nn import EMA
 from rsfast.ops import attention, kernels, norm_act
 from rsfast.ops.devices import DTYPES
-from rsfast.ops.replay import Recorder
 from rsfast.ops.triton_common import probe
 
 
@@ -101,18 +101,13 @@ def fifty_sizes(dtype):
         run_attention(side * (side + 3), 4, 64, 64, dtype)
 
 
-def parameter_sizes(kernel, arguments):
-    """In bytes: as a recording has them, and as the PTX does, before Triton's own two pointers."""
-    recorder = Recorder(arguments)
-    recorder.note_launch(kernel, 1, recorder.arguments)
+def parameter_sizes(kernel):
+    """In bytes, by its PTX."""
     entry = kernel.asm["ptx"].split(".entry")[1].split(")")[0]
-    return {
-        "recorded": [size for size, _, _ in recorder.launches[0][-1]],
-        "parameters": [int(bits) // 8 for bits in re.findall(r"\.param \.\D(\d+)", entry)][:-2],
-    }
+    return [int(bits) // 8 for bits in re.findall(r"\.param \.\D(\d+)", entry)]
 
 
-def resources(kernel, arguments):
+def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -126,11 +121,12 @@ def resources(kernel, arguments):
         "registers": registers,
         "stack": stack,
         "tf32": "tf32" in kernel.asm["ptx"],
-        **parameter_sizes(kernel, arguments),
     }
 
 
-def main(job, capability, dtype):
+@contextmanager
+def pretending(capability):
+    """CPU tensors go to the Triton launchers, which compile for this GPU."""
     target = GPUTarget("cuda", int(capability), 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -139,25 +135,30 @@ def main(job, capability, dtype):
             get_current_target=lambda: target,
         )
     )
+    importlib.import_module("rsfast.ops.attention")._sdpa_is_better = lambda *_: False
+    with rsfast.use_backend("fused"), kernels.use_instruction_set(kernels.INTERPRETER):
+        yield
+
+
+def main(job, capability, dtype):
     compiled, keys, run = {}, {}, JITFunction.run
 
     def compile_only(function, *arguments, warmup, **options):
         if (kernel := run(function, *arguments, warmup=True, **options)) is not None:
-            compiled[kernel.hash] = kernel, arguments
+            compiled[kernel.hash] = kernel
 
     def note_key(*, key, fn, **_):
         keys.setdefault(f"{fn.module}.{fn.name}", set()).add(key)
         return True  # which skips the compilation
 
     JITFunction.run = compile_only
-    importlib.import_module("rsfast.ops.attention")._sdpa_is_better = lambda *_: False
     if job == "fifty_sizes":
         triton.knobs.runtime.jit_cache_hook = note_key
-    with rsfast.use_backend("fused"), kernels.use_instruction_set(kernels.INTERPRETER):
+    with pretending(capability):
         globals()[job](DTYPES[dtype])
     print(
         json.dumps(
-            {name: len(k) for name, k in keys.items()} or [resources(*c) for c in compiled.values()]
+            {name: len(k) for name, k in keys.items()} or list(map(resources, compiled.values()))
         )
     )
 

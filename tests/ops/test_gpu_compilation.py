@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from rsfast.ops import kernels
 
@@ -17,9 +18,9 @@ SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 KERNELS = 17  # three for EMA, two for attention, eight for the PFEM gate, four for batch norm
 
 
-def compile_for_gpus(*arguments):
+def compile_for_gpus(*arguments, program="compile_for_gpus"):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.ops.compile_for_gpus", *map(str, arguments)]
+    command = [sys.executable, "-m", f"tests.ops.{program}", *map(str, arguments)]
     return json.loads(subprocess.check_output(command, env=environment))
 
 
@@ -38,7 +39,6 @@ def test_model_shapes_fit_without_spills_or_tf32(capability, dtype):
     assert [
         k for k in found if k["shared"] > SHARED_MEMORY[capability] or k["stack"] or k["tf32"]
     ] == []
-    assert [k for k in found if k["recorded"] != k["parameters"]] == []
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -46,7 +46,6 @@ def test_unusual_shapes_fit_the_smallest_shared_memory(dtype):
     found = compile_for_gpus("unusual_shapes", 86, dtype)
     assert len({k["kernel"] for k in found}) == KERNELS + 1  # and the probe
     assert [k for k in found if k["shared"] > SHARED_MEMORY[86]] == []
-    assert [k for k in found if k["recorded"] != k["parameters"]] == []
     # The last launches allow TF32, which only float32 attention takes up.
     assert sum(k["tf32"] for k in found) == (2 if dtype == "float32" else 0)
 
@@ -56,6 +55,11 @@ def test_fifty_sizes_need_few_compilations():
     counts = compile_for_gpus("fifty_sizes", 90, "float32")
     assert len(counts) == KERNELS
     assert max(counts.values()) <= 8
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
+def test_replayed_launches_pass_what_the_launchers_would():
+    assert len(compile_for_gpus(program="replay_without_gpu")) == KERNELS
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

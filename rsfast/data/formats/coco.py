@@ -11,7 +11,7 @@ from rsfast.data.formats.boxes import Box, Label, enclosing
 from rsfast.data.formats.collection import Collection
 from rsfast.data.formats.folder import Folder, split_named
 from rsfast.data.formats.index import ImageIndex
-from rsfast.data.formats.text import LabelError, number, read_text
+from rsfast.data.formats.text import LabelError, is_number, number, read_text
 
 LOOKS_FOR = "a JSON file with images, annotations and categories"
 LARGEST_FILE, SAMPLED_BYTES = 2 << 30, 1 << 16
@@ -49,7 +49,7 @@ def _read_file(found: Collection, path: Path, images: ImageIndex) -> None:
     if "annotations" not in document and "images" in document:  # a test set's
         found.note(path, None, "left out, since it has no annotations")
         return
-    names = {key: str(c["name"]).strip() for key, c in _by_id(document, "categories").items()}
+    names = {key: _name(c) for key, c in _by_id(document, "categories").items()}
     found.declare(names.values())
     entries, labels = _by_id(document, "images"), defaultdict(list)
     for index, (annotation, line) in enumerate(_with_lines(document["annotations"], text)):
@@ -76,8 +76,8 @@ def _read_file(found: Collection, path: Path, images: ImageIndex) -> None:
             if (file := images.find(name, path, split)) is None:
                 missing.append((None, name))
                 continue
-            sides = [entry.get(side) for side in ("width", "height")]
-            frame = (_number(sides[0]), _number(sides[1])) if all(sides) else None
+            sides = [str(entry.get(side)) for side in ("width", "height")]
+            frame = (number(sides[0]), number(sides[1])) if all(map(is_number, sides)) else None
             found.add(file, path, labels[key], frame)
             found.assign(file, split, str(path))
     found.note_missing(path, missing)
@@ -89,6 +89,12 @@ def _by_id(document: dict[str, Any], section: str) -> dict[str, Any]:
         if entries.setdefault(key := _id(entry["id"]), entry) != entry:
             raise LabelError(f"two of its {section} have the id {key:.40}")
     return entries
+
+
+def _name(category: dict[str, Any]) -> str:
+    if category.get("name") is None or not (name := str(category["name"]).strip().strip("\0")):
+        raise LabelError(f"category {_id(category['id']):.40} has no name")
+    return name
 
 
 def _with_lines(annotations: list[dict[str, Any]], text: str) -> Iterator[tuple[Any, int]]:

@@ -150,6 +150,8 @@ class Collection:
                         self.assign(image, split, place(path, number))
                     else:
                         unknown.append((number, line))
+        if not (unknown or self.splits[split]):
+            self.note(path, None, "lists no images")
         self.note_missing(path, unknown)
 
     def note_missing(self, path: Path, entries: Sequence[tuple[int | None, str]]) -> None:

@@ -29,7 +29,7 @@ _NUMBER = r"([-+]?\d{1,9}(?:\.\d*)?)"
 _COMMA = r"(?:\s*[,;]\s*|\s+)"  # or what a spreadsheet makes of one
 _CORNER = rf"\(\s*{_NUMBER}{_COMMA}{_NUMBER}\s*\){_COMMA}"
 # Some of the published files have several boxes on one line.
-_BOX = re.compile(rf"{_CORNER}{_CORNER}(\d{{1,9}})(?:[\s,;]+|$|(?=\())")
+_BOX = re.compile(rf"{_CORNER}{_CORNER}(\d{{1,9}})(?:\.0*)?(?:[\s,;]+|$|(?=\())")
 
 
 def label_files(folder: Folder) -> list[Path]:

@@ -11,6 +11,7 @@ from pathlib import Path
 LARGEST_FILE = 64 << 20  # bytes; about two million boxes
 
 _SEPARATOR = re.compile(r"\s*,\s+|\s+,|[\s;]+")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+(?:[eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -66,12 +67,16 @@ def fields(line: str) -> list[str]:
 
 def number(text: str, *, fraction: bool = False) -> float:
     """A decimal comma is read, unless it might group thousands, which a `fraction` has none of."""
-    if "," in text and not fraction and _THOUSANDS.fullmatch(text):
-        raise LabelError(f"the comma in {text} may mark decimals or thousands. Use a decimal point")
     try:
-        value = float(text.replace(",", "."))
+        value = float(text)
     except ValueError:
-        value = math.nan
+        if not fraction and _THOUSANDS.fullmatch(text.strip()):
+            raise LabelError(
+                f"the comma in {text} may mark decimals or thousands. Use a decimal point"
+            ) from None
+        value = (
+            float(text.replace(",", ".")) if _DECIMAL_COMMA.fullmatch(text.strip()) else math.nan
+        )
     if not math.isfinite(value):
         raise LabelError(f"expected a number, but found {text[:40]!r}")
     return value

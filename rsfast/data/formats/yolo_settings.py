@@ -69,7 +69,8 @@ def _names(document: dict[str, Any]) -> dict[int, str] | None:
     names = document.get("names") or {}
     names = {str(i): name for i, name in enumerate(names)} if isinstance(names, list) else names
     if not isinstance(names, dict) or not all(
-        key.isdecimal() and len(key) < 9 and isinstance(name, str) for key, name in names.items()
+        key.isdecimal() and len(key) < 9 and isinstance(name, str) and name.strip()
+        for key, name in names.items()
     ):
         raise LabelError("names must be a list, or map each class's number to its name")
     count = document.get("nc", "")
@@ -91,7 +92,8 @@ def _strings(document: dict[str, Any], key: str) -> list[str]:
 def _located(entry: str, bases: list[Path]) -> Path | None:
     """Paths from another machine, and Roboflow's ../train, are looked for by their ends."""
     parts = Path(entry).parts
-    for start in range(max(1, len(parts) - (parts[-2:-1] != ("..",)))):
+    starts = [1] if parts[:1] == ("..",) else []  # before a neighbour's folder of that name
+    for start in [*starts, *range(max(1, len(parts) - 1))]:
         for base in bases:
             if os.path.exists(candidate := base.joinpath(*parts[start:])):
                 return Path(os.path.normpath(candidate))
