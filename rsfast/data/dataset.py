@@ -42,16 +42,22 @@ class Dataset:
             more = f" `rsfast data` lists {len(errors) - 1:,} more." if len(errors) > 1 else ""
             raise ValueError(f"{errors[0]}.{more}")
 
+    def holds_images(self, folder: Path) -> bool:
+        return folder.resolve() in map(Path.resolve, {s.image.parent for s in self.samples})
+
     def refuse_writing(self, folder: Path) -> None:
-        """Results among the images would be taken for data."""
-        own = {self.root, *{sample.image.parent for sample in self.samples}}
-        if folder.resolve() in map(Path.resolve, own):
-            raise ValueError(f"{folder} holds the data, and rsfast writes nothing there.")
+        """Results may go into the data's folder only in a new folder of their own."""
+        is_data = self._contains(folder) and folder.is_dir() and not (folder / OUTPUT_MARK).exists()
+        if (is_data and any(folder.iterdir())) or self.holds_images(folder):
+            raise ValueError(f"{folder} is part of the data. Choose a new folder for the results.")
 
     def set_apart(self, folder: Path) -> None:
-        """Results that were asked for within the data's folder are no part of the data."""
-        if folder.resolve().is_relative_to(self.root.resolve()):
+        """So that later scans pass over these results."""
+        if self._contains(folder):
             (folder / OUTPUT_MARK).touch()
+
+    def _contains(self, path: Path) -> bool:
+        return path.resolve().is_relative_to(self.root.resolve())
 
     def warn_of_problems(self) -> None:
         if problems := self.problems:

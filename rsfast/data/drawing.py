@@ -68,7 +68,8 @@ def varied(samples: Sequence[Sample], count: int) -> list[Sample]:
 def save_labelled_sheet(dataset: Dataset, samples: Sequence[Sample], path: Path) -> None:
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"{path} must end in one of {', '.join(SUFFIXES)}.")
-    dataset.refuse_writing(path.resolve().parent)
+    if dataset.holds_images(path.parent):
+        raise ValueError(f"{path} would be among the data's images. Choose another folder.")
     sheet = draw_sheet(
         (read_image(s.image, dataset.bands), marks_of(s, dataset.names), s.image.name)
         for s in varied(samples, 3 * COLUMNS)

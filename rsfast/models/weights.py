@@ -29,11 +29,14 @@ class Weights:
     model: DetectionModel
     names: tuple[str, ...]  # of the classes
     imgsz: int  # the long side that images are resized to
-    bands: Bands = RGB
+    bands: Bands = ()  # by default red, green and blue, or else numbered
     scaling: tuple[tuple[float, float], ...] = ()  # each band's values that become 0 and 1
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "scaling", self.scaling or (EIGHT_BITS,) * len(self.bands))
+        count = self.model.architecture.in_channels
+        usual = RGB if count == len(RGB) else tuple(f"band {i + 1}" for i in range(count))
+        object.__setattr__(self, "bands", self.bands or usual)
+        object.__setattr__(self, "scaling", self.scaling or (EIGHT_BITS,) * count)
 
     def description(self) -> dict[str, Any]:
         return {
@@ -61,9 +64,7 @@ def described(description: dict[str, Any], tensors: Mapping[str, Tensor]) -> Wei
     with torch.device("meta"):  # so that a wrong description allocates nothing
         model = create_model(**description["architecture"])
     model.load_state_dict(tensors, assign=True)
-    count = model.architecture.in_channels
-    usual = RGB if count == len(RGB) else [f"band {i + 1}" for i in range(count)]
-    bands = tuple(description.get("bands", usual))
+    bands, count = tuple(description.get("bands", ())), model.architecture.in_channels
     scaling = tuple((float(low), float(high)) for low, high in description.get("scaling", ()))
     names, imgsz = tuple(description["names"]), description["imgsz"]
     weights = Weights(model.float(), names, imgsz, bands, scaling)
@@ -72,7 +73,9 @@ def described(description: dict[str, Any], tensors: Mapping[str, Tensor]) -> Wei
     if not all(isinstance(text, str) for text in names + bands):
         raise ValueError("its classes and bands need names")
     spans = [high - low for low, high in weights.scaling]
-    if not len(bands) == len(spans) == count or not all(0 < span < math.inf for span in spans):
+    if not len(weights.bands) == len(spans) == count or not all(
+        0 < span < math.inf for span in spans
+    ):
         raise ValueError("its bands or their scaling do not fit the model")
     return weights
 

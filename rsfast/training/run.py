@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +101,8 @@ def train(
         session = Session(settings, earlier, where, processes, budget, graphs, console.print)
         circumstances = _circumstances(session, where, processes)
         if processes.leads:
-            session.dataset.refuse_writing(folder or files.USUAL)
+            if folder is not None and not earlier:
+                session.dataset.refuse_writing(folder)
             folder = stack.enter_context(files.holding(folder))
             session.dataset.set_apart(folder)
             if earlier:
@@ -110,10 +111,10 @@ def train(
                 files.check_unused(folder)  # again, now that it is locked
             files.write_settings(folder, session.settings, circumstances)
         folder = processes.follow(folder)
-        console.print(_opening(session, circumstances, folder))
+        console.print(_opening(session, circumstances, folder, resume))
         try:
             _run_epochs(session, folder if processes.leads else None, processes, console, until)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, OSError):
             command = f"rsfast train --resume --out {shlex.quote(str(folder))}"
             console.print(f"Stopped. To go on from the last whole epoch: {command}")
             raise
@@ -135,10 +136,9 @@ def _plan(
     folder, stored = files.find_run(out) if resume else (None if out is None else Path(out), None)
     if isinstance(stored, Checkpoint):
         return folder, resumed(stored.settings, given, folder), stored
-    if stored is not None:  # no epoch was finished, so any setting may still change
-        same_model = given.get("model", stored.model) == stored.model
-        given = asdict(stored) | given if same_model else {"data": stored.data} | given
-    elif resume and (folder is None or "data" not in given):
+    if stored is not None:  # it finished no epoch, perhaps for lack of memory
+        return folder, resumed(stored, given, folder, free=("batch", "imgsz")), None
+    if resume and (folder is None or "data" not in given):
         raise FileNotFoundError(f"There is no run to resume in {folder or files.USUAL.parent}.")
     if "data" not in given:
         raise ValueError("Name the data to train on, or resume a run.")
@@ -207,12 +207,13 @@ def _circumstances(session: Session, device: torch.device, processes: Processes)
     }
 
 
-def _opening(session: Session, circumstances: dict[str, Any], folder: Path) -> str:
+def _opening(session: Session, circumstances: dict[str, Any], folder: Path, resume: bool) -> str:
     done, epochs, count = len(session.history), session.settings.epochs, circumstances["processes"]
     if done == epochs:
         return f"The run in {folder} has finished its {epochs} epochs."
+    start = f"Resuming after epoch {done}. " if done else "There is no finished epoch to resume. "
     return (
-        f"{f'Resuming after epoch {done}. ' if done else ''}"
+        f"{start if resume else ''}"
         f"Training {session.settings.model} on {len(session.train)} images and validating on "
         f"{len(session.val)}, in {circumstances['precision']} on {circumstances['device']}"
         f"{f', in each of {count} processes' if count > 1 else ''}. Results go to {folder}."

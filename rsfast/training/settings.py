@@ -53,16 +53,18 @@ def given_settings(**options: Any) -> dict[str, Any]:
     return given | {key: os.path.abspath(given[key]) for key in PATHS if key in given}
 
 
-def resumed(stored: Settings, given: dict[str, Any], folder: object) -> Settings:
-    """Files may have moved. Any other setting that is given must be the run's own."""
+def resumed(
+    stored: Settings, given: dict[str, Any], folder: object, free: Sequence[str] = ()
+) -> Settings:
+    """Files may have moved. Any other setting that is given must be `free`, or the run's own."""
     for key, own in asdict(stored).items():
         moved = key in PATHS and own is not None
-        if given.get(key, own) != own and not moved:
+        if given.get(key, own) != own and not moved and key not in free:
             raise ValueError(
                 f"The run in {folder} has {key} {own}, and cannot be resumed with {given[key]}. "
                 "For other settings, start a new run from its weights."
             )
-    return replace(stored, data=given.get("data", stored.data))
+    return replace(stored, **given)
 
 
 def fingerprint(names: Sequence[str], parts: Iterable[Sequence[Sample]]) -> int:

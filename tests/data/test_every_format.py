@@ -154,6 +154,7 @@ def test_results_never_replace_data_nor_become_part_of_it(run, tmp_path):
         ("--sheet", "in/JPEGImages/01.jpg"),
     ):
         assert run("data", "in", *options)[0] == 1
+    assert "part of the data" in run("train", "in", "--imgsz", 64, "--out", "in/Annotations")[2]
     assert snapshot(tmp_path / "in") == before
     assert run("data", "in", "--to", "yolo", "--out", "in/yolo")[0] == 0
     assert [open_dataset(path).format for path in ("in", "in/yolo")] == ["voc", "yolo"]

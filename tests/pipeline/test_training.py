@@ -212,8 +212,8 @@ def test_running_out_of_memory_says_what_to_change(run, scenes, monkeypatch):
     assert (status, err.count("\n")) == (1, 1)
     assert re.search(r"needs over \d\d+\.\d GB, and 16.0 GB are free. Lower --batch", err)
     monkeypatch.setattr(Trainer, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    for _ in range(2):  # a run that finished no epoch does not block its folder
-        status, _, err = run(*arguments, "--imgsz", 64)
+    for more in ((), (), ("--resume", "--batch", 4)):  # no epoch is finished, so nothing is lost
+        status, _, err = run(*arguments, "--imgsz", 64, *more)
         assert status == 1
         assert err.splitlines()[-1].startswith(
             "Error: The machine ran out of memory. Lower --batch"

@@ -40,7 +40,7 @@ def scan_dataset(data: StrPath, format: str | None = None, bands: Bands | None =
         raise FileNotFoundError(f"There is no data folder {path}.")
     folder = Folder(path) if path.is_dir() else Folder(path.parent, path)
     name, reader, files = _recognised(folder, format)
-    if not folder.images and not yolo.has_settings(folder) and (wider := _with_images(folder)):
+    if not (yolo.has_settings(folder) or folder.images) and (wider := _with_images(folder)):
         folder, files = wider, reader.label_files(wider)
     reader.read(found := Collection(folder, bands), files)
     dataset = found.dataset(name)

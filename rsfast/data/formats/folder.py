@@ -4,13 +4,14 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from rsfast.data.dataset import OUTPUT_MARK
 from rsfast.data.images import SUFFIXES
 
 MOST_FILES, DEEPEST = 5_000_000, 12
+IMAGES = "images"
 # Beside hidden ones. VOC's masks have their images' names.
 PASSED_OVER = {"__macosx", "segmentationclass", "segmentationobject"}
 
@@ -37,13 +38,23 @@ class Folder:
 
     def __init__(self, root: Path, chosen: Path | None = None) -> None:
         self.root, self.chosen = root, chosen
-        self.files: dict[str, list[Path]] = defaultdict(list)  # by their suffix, in lower case
-        self.images: list[Path] = []
         self._seen = 0
-        self._list(root, ())
         self.context = lru_cache(None)(self._context)
 
+    @cached_property
+    def files(self) -> dict[str, list[Path]]:
+        """By their suffix in lower case, or under IMAGES."""
+        found: dict[str, list[Path]] = defaultdict(list)
+        self._list(self.root, (), found)
+        return found
+
+    @property
+    def images(self) -> list[Path]:
+        return self.files[IMAGES]
+
     def labels(self, *suffixes: str) -> list[Path]:
+        if self.chosen is not None and self.chosen.is_file():  # a data.yaml needs no listing
+            return [self.chosen] if self.chosen.suffix.lower() in suffixes else []
         paths = [path for suffix in suffixes for path in self.files[suffix]]
         return [p for p in paths if self.chosen is None or p.is_relative_to(self.chosen)]
 
@@ -70,7 +81,9 @@ class Folder:
         )
         return tuple(shared), next(filter(None, reversed(splits)), None)
 
-    def _list(self, directory: Path, ancestors: tuple[str, ...]) -> None:
+    def _list(
+        self, directory: Path, ancestors: tuple[str, ...], found: dict[str, list[Path]]
+    ) -> None:
         real = os.path.realpath(directory)
         if real in ancestors or len(ancestors) > DEEPEST:  # links are followed
             return
@@ -82,11 +95,11 @@ class Folder:
         for entry in entries:
             if not entry.is_dir():
                 suffix = os.path.splitext(entry.name)[1].lower()
-                kind = self.images if suffix in SUFFIXES else self.files[suffix]
-                if entry.is_file() or kind is self.images:  # a dead link is reported later
-                    kind.append(directory / entry.name)
+                kind = IMAGES if suffix in SUFFIXES else suffix
+                if entry.is_file() or kind == IMAGES:  # a dead link is reported later
+                    found[kind].append(directory / entry.name)
             elif not _is_passed_over(entry, at_top=not ancestors):
-                self._list(directory / entry.name, (*ancestors, real))
+                self._list(directory / entry.name, (*ancestors, real), found)
 
 
 def _is_passed_over(entry: os.DirEntry[str], at_top: bool) -> bool:

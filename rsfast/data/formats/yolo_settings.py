@@ -17,7 +17,7 @@ UNLISTED = "unlisted"  # rsfast's own key, for images that are in no split
 SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 NOTHING = ("", "null", "~", "None")
 
-_NAMES_KEY = re.compile(rb"""(?m)(?:^|[{,\r])(?:\xef\xbb\xbf)?\s*["']?(?:names|nc)["']?\s*:""")
+_NAMES_KEY = re.compile(rb"""(?m)(?:^|[{,\r])(?:\xef\xbb\xbf)?[ \t]*["']?(?:names|nc)["']? *:""")
 
 
 class Settings(NamedTuple):
