@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from importlib import import_module
@@ -24,6 +25,14 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if "slow" in item.keywords and not item.config.getoption("--slow"):
         pytest.skip("takes minutes or gigabytes; pass --slow")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_process():
+    """Spares every test the page faults on fresh maps, and the collector's walks over torch."""
+    gc.freeze()
+    with import_module("rsfast.ops.tuning").keeping_freed_memory():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -116,7 +116,7 @@ def main():
     JITFunction.run, operator.import_module = compile_and_note, Comparing
     kernels.stream_of = lambda _: STREAM
     with gpus.pretending(90):
-        gpus.model_shapes(torch.float16)
+        gpus.model_shapes(torch.bfloat16)
     print(json.dumps(compared))
 
 

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch
 from rsfast.ops import kernels
 
 triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.xdist_group("compiling")  # they share Triton's cache
 
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 KERNELS = 17  # three for EMA, two for attention, eight for the PFEM gate, four for batch norm
@@ -24,11 +26,10 @@ def compile_for_gpus(*arguments, program="compile_for_gpus"):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
-QUICK = {80: "bfloat16", 86: "float32", 90: "float16"}
+QUICK = [(86, "float32"), (90, "bfloat16")]  # the tightest fit, and what a GPU trains in
 EVERY_PAIR = [
-    pytest.param(capability, dtype, marks=[] if QUICK[capability] == dtype else pytest.mark.slow)
-    for capability in QUICK
-    for dtype in QUICK.values()
+    pytest.param(*pair, marks=[] if pair in QUICK else pytest.mark.slow)
+    for pair in product(SHARED_MEMORY, ["float32", "bfloat16", "float16"])
 ]
 
 
@@ -41,7 +42,7 @@ def test_model_shapes_fit_without_spills_or_tf32(capability, dtype):
     ] == []
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
 def test_unusual_shapes_fit_the_smallest_shared_memory(dtype):
     found = compile_for_gpus("unusual_shapes", 86, dtype)
     assert len({k["kernel"] for k in found}) == KERNELS + 1  # and the probe

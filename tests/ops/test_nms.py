@@ -1,3 +1,6 @@
+import subprocess
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -35,3 +38,19 @@ def test_a_crowd_and_a_long_chain(any_device):
     found = nms(*(t.to(any_device) for t in (boxes, scores, torch.zeros(9000))), 0.5)
     assert found.tolist() == oracle.nms(boxes, scores, 0.5).tolist()
     assert found[-1500:].tolist() == list(range(6000, 9000, 2))
+
+
+def test_the_cuda_kernel_on_emulated_warps(tmp_path):
+    here, program = Path(__file__).parent, tmp_path / "nms"
+    includes = [f"-I{folder}" for folder in (here / "emulated", here.parents[1] / "csrc")]
+    command = ["c++", "-std=c++20", "-pthread", *includes, here / "emulated/nms.cpp", "-o", program]
+    subprocess.run(command, check=True)
+    boxes, labels = random_boxes(150), (torch.arange(150) >= 101).long()
+    rows = torch.column_stack([boxes, 101 * labels]).tolist()
+    text = "".join("{} {} {} {} {:.0f}\n".format(*row) for row in rows)
+    found = subprocess.check_output(program, input=text, text=True).split()
+    kept = pytest.importorskip("torchvision.ops").batched_nms(
+        boxes, -torch.arange(150.0), labels, 0.5
+    )
+    assert [i for i, verdict in enumerate(found) if verdict == "1"] == kept.tolist()
+    assert 30 < len(kept) < 120

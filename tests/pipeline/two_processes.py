@@ -18,6 +18,7 @@ from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
 from rsfast.evaluation import Validation, validation
 from rsfast.processes import joining
+from rsfast.training import run
 from rsfast.training.session import Session
 from rsfast.training.trainer import Trainer
 from tests.models.helpers import random_targets
@@ -48,7 +49,7 @@ def main(data, folder, name):
     validation.BATCH_PIXELS[device.type] = 64 * 64
     torch.backends.cudnn.allow_tf32 = False
     dist.init_process_group("gloo")  # which, unlike NCCL, lets two processes share a GPU
-    run_epoch = Session.run_epoch
+    run_epoch, run._draw = Session.run_epoch, lambda *_: None
 
     def watched(session, on_step):
         epoch = run_epoch(session, on_step)
