@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from rsfast.data import open_dataset, scan_dataset
-from rsfast.data.formats import collection, folder, text
+from rsfast.data.formats import collection, folder, headers, text
 from tests.data.helpers import SCENES, SIZE, WRITERS, contents, put, splits, write_dota, write_voc
 
 every_format = pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
@@ -119,7 +119,9 @@ def test_random_damage_gives_sound_boxes_or_an_error_that_names_the_place(tmp_pa
 
 
 @every_format
-def test_a_truncated_image_is_named_and_left_out(tmp_path, write):
+@pytest.mark.parametrize("fewest", [1, 99], ids=["read ahead", "in turn"])
+def test_a_truncated_image_is_named_and_left_out(tmp_path, write, monkeypatch, fewest):
+    monkeypatch.setattr(headers, "FEWEST_IMAGES", fewest)
     write(tmp_path)
     path = next(p for p in sorted(tmp_path.rglob("*02*")) if p.suffix not in LABEL_SUFFIXES)
     put(path, path.read_bytes()[:-40])

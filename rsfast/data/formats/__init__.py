@@ -13,6 +13,7 @@ from rsfast.data.dataset import Dataset
 from rsfast.data.formats import coco, dota, nwpu, vedai, voc, yolo
 from rsfast.data.formats.collection import Collection
 from rsfast.data.formats.folder import Folder, is_for_labels
+from rsfast.data.formats.headers import Headers
 from rsfast.files import StrPath
 
 # In order of precedence, but for a data.yaml, which goes before all others.
@@ -40,9 +41,13 @@ def scan_dataset(data: StrPath, format: str | None = None, bands: Bands | None =
         raise FileNotFoundError(f"There is no data folder {path}.")
     folder = Folder(path) if path.is_dir() else Folder(path.parent, path)
     name, reader, files = _recognised(folder, format)
-    if not (yolo.has_settings(folder) or folder.images) and (wider := _with_images(folder)):
+    has_settings = reader is yolo and yolo.has_settings(folder)
+    if not (has_settings or folder.images) and (wider := _with_images(folder)):
         folder, files = wider, reader.label_files(wider)
-    reader.read(found := Collection(folder, bands), files)
+    with Headers() as headers:
+        if not has_settings:  # which name the images themselves
+            headers.read_ahead(folder.images)
+        reader.read(found := Collection(folder, bands, headers), files)
     dataset = found.dataset(name)
     if not dataset.samples:
         dataset.refuse_errors()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import combinations, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from rsfast.bands import RGB, Bands
 from rsfast.data.dataset import MAIN_SPLITS, NO_REGIONS, Dataset, Sample
 from rsfast.data.formats.boxes import Label, Size, mended, overflow, scaled, turned
 from rsfast.data.formats.folder import Folder, split_named
+from rsfast.data.formats.headers import Headers
 from rsfast.data.formats.text import LabelError, lines, place
-from rsfast.data.images import TOO_DEEP, files_for, read_header
+from rsfast.data.images import TOO_DEEP, Header, files_for
 from rsfast.names import plain_name
 
 MOST_BOXES, MOST_CLASSES = 200_000, 10_000  # in an image, and in all
@@ -31,8 +32,8 @@ class Labelled(NamedTuple):
 
 
 class Collection:
-    def __init__(self, folder: Folder, bands: Bands | None) -> None:
-        self.folder, self.bands = folder, bands
+    def __init__(self, folder: Folder, bands: Bands | None, headers: Headers) -> None:
+        self.folder, self.bands, self.headers = folder, bands, headers
         self.problems: list[str] = []
         self.errors: list[str] = []
         self.names: list[str] = []
@@ -109,11 +110,11 @@ class Collection:
                 )
             return
         self._sources[image] = source, content
-        try:
-            header, *_ = map(read_header, files_for(image, self.bands or RGB))
-        except (ValueError, OSError) as error:
-            self.problems.append(f"{str(error).rstrip('.')}. It is left out")
+        headers = [self.headers.of(path) for path in files_for(image, self.bands or RGB)]
+        if cause := next((found for found in headers if isinstance(found, str)), None):
+            self.problems.append(f"{cause}. It is left out")
             return
+        header = cast(Header, headers[0])
         if header.deep:
             self.note(image, None, TOO_DEEP.rstrip("."))
         size = header.size

@@ -116,6 +116,7 @@ def _read_listed(found: Collection, splits: dict[str | None, list[Path]], parser
         shown = (twin if directory.is_absolute() else Path(os.path.relpath(twin)) for twin in twins)
         return next(filter(None, map(texts_in, shown)), None) or texts_in(directory)
 
+    found.headers.read_ahead([image for images in splits.values() for image in images])
     unused: dict[Path, None] = {}
     for directory in dict.fromkeys(image.parent for images in splits.values() for image in images):
         stems = {stem_of(name) for name in os.listdir(directory) if name.lower()[-4:] != ".txt"}
