@@ -78,6 +78,7 @@ class Scan(NamedTuple):
 
     files: int
     seconds: float
+    computing: float  # seconds of user time, in all its processes
     limit: float
     target: float = 1
 
@@ -89,7 +90,7 @@ class Scan(NamedTuple):
         return {
             "VOC files": f"{self.files:,}",
             "Seconds": f"{self.seconds:.1f}",
-            "Microseconds a file": f"{1e6 * self.seconds / self.files:.0f}",
+            "Processor microseconds a file": f"{1e6 * self.computing / self.files:.0f}",
             "Limit in seconds": f"{self.limit:.0f}",
         }
 

@@ -65,12 +65,14 @@ def test_scan(record, device, tmp_path):
     results = []
     for factor in (1, 10):
         boxes = write_like_dior(root := tmp_path / "data", factor * FILES)
-        start = time.perf_counter()
+        start, before = time.perf_counter(), os.times().children_user
         found = json.loads(
             subprocess.check_output([sys.executable, "-m", "rsfast", "data", root, "--json"])
         )
-        results.append(Scan(factor * FILES, time.perf_counter() - start, factor * SECONDS))
+        spent = time.perf_counter() - start, os.times().children_user - before
+        results.append(Scan(factor * FILES, *spent, factor * SECONDS))
         assert (found["images"], found["boxes"] + len(found["problems"])) == (factor * FILES, boxes)
         shutil.rmtree(root)
     record(*results)
-    assert results[1].seconds < 12 * results[0].seconds
+    # Not by the clock, since only the smaller folder may stay in the page cache.
+    assert results[1].computing < 12 * results[0].computing
