@@ -1,3 +1,4 @@
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -61,6 +62,9 @@ def test_vedai_in_two_resolutions(tmp_path):
         open_dataset(tmp_path)
     for side in (512, 1024):
         assert contents(tmp_path / f"Annotations{side}") == {"01": [("other", 1, 2, side, 9)]}
+    shutil.rmtree(tmp_path / "Vehicules1024")
+    with pytest.raises(ValueError, match="is for 1024 px images"):
+        open_dataset(tmp_path / "Annotations1024")
     put(tmp_path / "Annotations512/annotation512.txt", "\n" + line.replace(" 7 ", " 3 "))
     with pytest.raises(ValueError, match="line 2: class 3 is not one of"):
         open_dataset(tmp_path / "Annotations512")

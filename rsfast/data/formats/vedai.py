@@ -46,14 +46,17 @@ def read(found: Collection, files: list[Path]) -> None:
         )
     side = next(iter(sides))
     images = ImageIndex(folder, _scenes(found, side), _scene_name)
-    frame = (side, side) if side else None
+    for first in images.images[:1]:
+        header = found.headers.of(first)
+        if side and not isinstance(header, str) and header.size[0] in {512, 1024} - {side}:
+            raise ValueError(f"{files[0]} is for {side} px images, and {first} is not one.")
     for path in files:
         with found.reading(path):
             if path.stem.isdigit():
                 labels = found.parse(path, lambda line, at: parse(fields(line), at, SINGLE))
-                found.add(images.find(path.name, path), path, labels, frame)
+                found.add(images.find(path.name, path), path, labels)
             else:
-                _read_joint(found, path, images, frame)
+                _read_joint(found, path, images)
     for image in images.images:  # scenes without vehicles are in neither form
         if not found.has(image):
             found.add(image, image, [])
@@ -79,9 +82,7 @@ def parse(row: list[str], line: int, layout: list[str]) -> Iterator[Label]:
     yield Label(enclosing(corners[:4], corners[4:]), NAMES[int(kind)], line)
 
 
-def _read_joint(
-    found: Collection, path: Path, images: ImageIndex, frame: tuple[int, int] | None
-) -> None:
+def _read_joint(found: Collection, path: Path, images: ImageIndex) -> None:
     labels: dict[Path, list[Label]] = defaultdict(list)
     missing: dict[str, int] = {}
     for at, line in lines(path):
@@ -93,7 +94,7 @@ def _read_joint(
             else:
                 missing.setdefault(row[0], at)
     for image, own in labels.items():
-        found.add(image, path, own, frame)
+        found.add(image, path, own)
     found.note_missing(path, [(at, name) for name, at in missing.items()])
 
 
