@@ -46,10 +46,10 @@ def read(found: Collection, files: list[Path]) -> None:
         )
     side = next(iter(sides))
     images = ImageIndex(folder, _scenes(found, side), _scene_name)
-    for first in images.images[:1]:
-        header = found.headers.of(first)
+    for image in images.images[:1]:
+        header = found.headers.of(image)
         if side and not isinstance(header, str) and header.size[0] in {512, 1024} - {side}:
-            raise ValueError(f"{files[0]} is for {side} px images, and {first} is not one.")
+            raise ValueError(f"{files[0]} is for {side} px images, and {image} is not one.")
     for path in files:
         with found.reading(path):
             if path.stem.isdigit():
