@@ -47,9 +47,11 @@ gpu-build:
 	RSFAST_CUDA=1 $(PYTHON) setup.py --quiet build_ext --inplace
 
 gpu-test: gpu-build
-	$(PYTHON) -m pytest -q -n auto tests/ops tests/integrations -k "cuda or test_gpu.py"
+	$(PYTHON) -m pytest -q -n auto --dist loadgroup tests/ops tests/integrations tests/pipeline \
+	  -k "cuda or test_gpu.py"
 
-SANITIZER = compute-sanitizer --error-exitcode 1 --kernel-name regex=_kernel
+# A recording counts a kernel's parameters by asking the driver for one too many.
+SANITIZER = compute-sanitizer --report-api-errors no --error-exitcode 1 --kernel-name regex=_kernel
 KERNEL_TESTS = $(PYTHON) -m pytest -q tests/ops -k "cuda and (test_accuracy or test_map_sizes)"
 gpu-sanitize: gpu-build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool memcheck $(KERNEL_TESTS)

@@ -88,6 +88,8 @@ class Error:
 def errors(module: nn.Module, inputs: Sequence[Tensor]) -> list[Error]:
     """Each result's error. The limit is 1e-4 in float32, and twice eager PyTorch's in 16 bits."""
     exact = results(copy.deepcopy(module).double(), [t.double() for t in inputs], "reference")
+    if inputs[0].is_cuda:  # a first call records the launches, and all later ones replay them
+        results(module, inputs, "fused")
     fused, eager = (results(module, inputs, backend) for backend in ("fused", "reference"))
     found = []
     for name, truth in exact.items():
