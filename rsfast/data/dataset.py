@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -114,3 +115,13 @@ def _without(samples: list[Sample], others: list[Sample]) -> list[Sample]:
 
 def areas(boxes: np.ndarray) -> np.ndarray:
     return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+
+def box_sides(samples: Sequence[Sample]) -> np.ndarray:
+    """Of a square of each box's area."""
+    return np.sqrt(areas(np.concatenate([sample.boxes for sample in samples])))
+
+
+def count_by_size(samples: Sequence[Sample]) -> dict[str, int]:
+    sides = box_sides(samples)
+    return {name: int(((a <= sides) & (sides < b)).sum()) for name, (a, b) in SIZES.items()}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rsfast.data.dataset import SIZES, Dataset, Sample, areas
+from rsfast.data.dataset import Dataset, Sample, box_sides, count_by_size
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,10 @@ class Summary:
 def summarise(dataset: Dataset, samples: Sequence[Sample]) -> Summary:
     names, counts = dataset.names, [len(sample.labels) for sample in samples]
     labels = np.concatenate([sample.labels for sample in samples])
-    sides = np.sqrt(areas(np.concatenate([sample.boxes for sample in samples])))
     boxes = np.bincount(labels, minlength=len(names))
     pairs = np.unique(np.arange(len(samples)).repeat(counts) * len(names) + labels)
     images = np.bincount(pairs % max(1, len(names)), minlength=len(names))
-    by_class = np.split(sides[labels.argsort()], boxes.cumsum()[:-1])
+    by_class = np.split(box_sides(samples)[labels.argsort()], boxes.cumsum()[:-1])
     return Summary(
         dataset.format,
         len(samples),
@@ -47,7 +46,7 @@ def summarise(dataset: Dataset, samples: Sequence[Sample]) -> Summary:
             for name, own in zip(names, by_class, strict=False)
             if len(own)
         },
-        {name: int(((low <= sides) & (sides < high)).sum()) for name, (low, high) in SIZES.items()},
+        count_by_size(samples),
         {name: len(members) for name, members in dataset.splits.items()},
         dataset.errors + dataset.problems,
         len(dataset.errors),

@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from rsfast.data import Sample
-from rsfast.data.dataset import SIZES, areas
+from rsfast.data.dataset import count_by_size
 from rsfast.evaluation.average_precision import precisions
 from rsfast.evaluation.matching import IGNORED, UNMATCHED, Claims, match, match_across_classes
 from rsfast.inference import Detections
-from rsfast.names import plain_name
+from rsfast.names import positions_of
 
 LEAST_CAP, DETECTIONS_A_BOX = 300, 3  # so that the default cap never cuts a dense scene
 THRESHOLDS = np.arange(1, 1000) / 1000  # of the score, among which the best F1 is sought
@@ -101,10 +101,10 @@ def score(
         averages = float(own[0].mean()), float(own.mean())
         classes[names[i]] = ClassMetrics(int(counts[i]), *averages, *rates[i], own[0].tolist())
 
-    sides, sizes = np.sqrt(areas(np.concatenate([s.boxes for s in samples]))), {}
-    for index, (size, (low, high)) in enumerate(SIZES.items(), start=1):
-        boxes, own = int(((low <= sides) & (sides < high)).sum()), table[..., index]
-        sizes[size] = SizeMetrics(boxes, _mean(own[0]), _mean(own))
+    sizes = {
+        size: SizeMetrics(boxes, _mean(table[0, ..., index]), _mean(table[..., index]))
+        for index, (size, boxes) in enumerate(count_by_size(samples).items(), start=1)
+    }
 
     def mean(key: str) -> float:
         return fmean(getattr(row, key) for row in classes.values())
@@ -137,9 +137,8 @@ def require_boxes(samples: Sequence[Sample]) -> None:
 
 
 def _claims(found: Sequence[Detections], names: Sequence[str], cap: int) -> list[Claims]:
-    numbers = {plain_name(name): index for index, name in enumerate(names)}
     lookups = {
-        known: np.array([numbers.get(plain_name(name), -1) for name in known])
+        known: np.array([-1 if i is None else i for i in positions_of(known, names)])
         for known in {detections.names for detections in found}
     }
     claims = []

@@ -12,7 +12,7 @@ from rsfast.evaluation.plots import plot_confusions, plot_precision_and_recall
 from rsfast.files import save_image, write_atomically
 from rsfast.inference import Detector
 from rsfast.inference.drawing import marks_for
-from rsfast.names import plain_name
+from rsfast.names import positions_of
 
 FIGURES, PR_CURVES = "metrics.json", "pr_curves.png"
 CONFUSIONS, PREDICTIONS = "confusion_matrix.png", "predictions.png"
@@ -32,8 +32,7 @@ def write_report(
     plot_confusions(metrics, folder / CONFUSIONS)
 
     # A class has one colour on both sides, whatever the model's order.
-    numbers, pictures = {plain_name(name): i for i, name in enumerate(names)}, []
-    colours = [numbers.get(plain_name(name)) for name in detector.names]
+    colours, pictures = positions_of(detector.names, names), []
     for sample in varied(samples, 2 * COLUMNS):
         image = read_image(sample.image, detector.bands)
         marks = marks_for(detector.predict(image, metrics.conf))[-MOST_DRAWN:]

@@ -12,7 +12,7 @@ from rsfast.evaluation import report
 from rsfast.evaluation.metrics import Metrics, require_boxes, score
 from rsfast.files import StrPath
 from rsfast.inference.detector import Detections, Detector, Prepared
-from rsfast.names import plain_name
+from rsfast.names import positions_of
 from rsfast.processes import ALONE, Processes
 
 LOWEST_SCORE = 0.001
@@ -97,13 +97,13 @@ def evaluate(
 
 
 def _check_classes(known: Sequence[str], names: Sequence[str], samples: Sequence[Sample]) -> None:
-    plain = set(map(plain_name, known))
-    if plain.isdisjoint(map(plain_name, names)):
+    positions = positions_of(names, known)
+    if all(position is None for position in positions):
         raise ValueError(
             f"The model's classes ({', '.join(known):.300}) include none of the data's "
             f"({', '.join(names):.300})."
         )
     present = sorted({label for sample in samples for label in sample.labels.tolist()})
-    if unknown := [names[i] for i in present if plain_name(names[i]) not in plain]:
+    if unknown := [names[i] for i in present if positions[i] is None]:
         message = f"The model lacks these classes, which so score 0: {', '.join(unknown):.300}."
         warnings.warn(message, stacklevel=4)

@@ -16,7 +16,7 @@ from rsfast.models.detector import LARGEST_SIZE
 from rsfast.models.pickles import is_torch_file
 from rsfast.models.stored import reading_stored, write_stored
 from rsfast.models.ultralytics_checkpoints import read_checkpoint
-from rsfast.names import plain_name
+from rsfast.names import positions_of
 
 # Format 2 lacks the bands and scaling, which then are 8-bit RGB, and the checksum. Format 1 also
 # lacks the architecture's backbone and loss, which then are the name's.
@@ -88,8 +88,8 @@ def copy_fitting_tensors(
 
     A class that both know keeps its outputs, wherever it now stands, and the others start anew.
     """
-    known = {plain_name(name): index for index, name in enumerate(source.names)}
-    pairs = [(i, known[plain]) for i, n in enumerate(names) if (plain := plain_name(n)) in known]
+    positions = enumerate(positions_of(names, source.names))
+    pairs = [(new, old) for new, old in positions if old is not None]
     theirs, ours = source.model.class_outputs(), target.class_outputs()
     by_name = {
         name: rows

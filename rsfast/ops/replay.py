@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rsfast.ops import kernels
 
@@ -26,8 +27,8 @@ Parameter = tuple[int, int, int]
 class Recorder:
     def __init__(self, arguments: Sequence[Any]) -> None:
         # Aliases, since one tensor may stand in two places now and not next time.
-        self.arguments = _aliased(arguments)
-        self.tensors = [leaf for leaf in _leaves(self.arguments) if isinstance(leaf, Tensor)]
+        self.arguments = tree_map_only(Tensor, Tensor.detach, arguments)
+        self.tensors = [leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, Tensor)]
         self.places = {id(t): (SCRATCH + 1 + i, 0) for i, t in enumerate(self.tensors)}
         self.launches: list[tuple[int, int, int, int, list[Parameter]]] = []
         self.floats, self.repeatable = 0, True
@@ -117,17 +118,3 @@ class Replayed:
         except ValueError:  # the driver does not confirm the parameters
             recording = None
         return recording, recorder.floats
-
-
-def _aliased(item: Any) -> Any:
-    if isinstance(item, tuple | list):
-        return [_aliased(member) for member in item]
-    return item.detach() if isinstance(item, Tensor) else item
-
-
-def _leaves(item: Any) -> Iterator[Any]:
-    if isinstance(item, list):
-        for member in item:
-            yield from _leaves(member)
-    else:
-        yield item

@@ -8,7 +8,7 @@ from rsfast.models import Architecture, DetectionModel, create_model
 from rsfast.models.architecture import variant_of
 from rsfast.models.pickles import is_torch_file
 from rsfast.models.weights import copy_fitting_tensors, load_weights
-from rsfast.names import plain_name
+from rsfast.names import positions_of
 from rsfast.training.settings import Settings
 
 DEFAULT_MODEL = "rs-featfusenet"
@@ -33,8 +33,8 @@ def initial_model(
     if fresh := copy_fitting_tensors(source, model, names):
         layers = dict.fromkeys(tensor.rpartition(".")[0] for tensor in fresh)
         tell(f"{weights} has nothing that fits these layers: {', '.join(layers)}.")
-    known = set(map(plain_name, source.names))
-    if 0 < len(new := [n for n in names if plain_name(n) not in known]) < len(names):
+    new = [names[i] for i, old in enumerate(positions_of(names, source.names)) if old is None]
+    if 0 < len(new) < len(names):
         tell(
             f"{weights} lacks these classes, whose rows of head.classes are new: {', '.join(new)}."
         )
