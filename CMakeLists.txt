@@ -28,7 +28,7 @@ target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 # The same sources, once for each instruction set. The choice is made at run time.
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 # GCC interleaves independent chains of instructions only on request.
-set_source_files_properties(csrc/cpu/norm_act.cpp PROPERTIES
+set_source_files_properties(csrc/cpu/norm_act.cpp csrc/cpu/finish.cpp PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>")
 function(add_instruction_set name)
   add_library(${name} OBJECT ${cpu_sources})

@@ -20,9 +20,10 @@ from rsfast.data.batches import TrainingBatches
 from rsfast.diagnostics.cases import CLASSES, detection_loss_case, model_case
 from rsfast.diagnostics.speed import Contender, Setting, compare, race
 from rsfast.ops.devices import DTYPES, training_dtype
+from rsfast.ops.graphs import CudaCapture
 from rsfast.ops.tuning import keeping_freed_memory
 from rsfast.training.gradients import Gradients
-from rsfast.training.graphs import CudaCapture, ReplayedGradients
+from rsfast.training.graphs import ReplayedGradients
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rsfast.evaluation import evaluate
-    from rsfast.inference import explain, load
+    from rsfast.inference import explain, export, for_inference, load
     from rsfast.integrations import accelerate, restore
     from rsfast.models import create_model
     from rsfast.ops import use_backend
@@ -16,6 +16,8 @@ __all__ = [
     "create_model",
     "evaluate",
     "explain",
+    "export",
+    "for_inference",
     "load",
     "restore",
     "train",
@@ -27,6 +29,8 @@ _HOMES = {
     "create_model": "models",
     "evaluate": "evaluation",
     "explain": "inference",
+    "export": "inference",
+    "for_inference": "inference",
     "load": "inference",
     "restore": "integrations",
     "train": "training",

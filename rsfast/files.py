@@ -4,6 +4,8 @@ import io
 import itertools
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from PIL.Image import Image, registered_extensions
@@ -33,19 +35,25 @@ def new_folder(stem: Path) -> Path:
     return folder
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Whatever happens, `path` holds either its old content or all of the new."""
-    partial = path.with_name(f".{path.name}.partial")
+@contextmanager
+def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
+    """A file to write. Whatever happens, `path` holds either its old content or all of the new."""
+    partial = path.with_name(f".{path.name}.partial{suffix}")
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
+        partial.unlink(missing_ok=True)
+        yield partial
+        with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:  # a failed write names no file
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
 
 
 def save_image(image: Image, path: Path) -> None:

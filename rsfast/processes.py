@@ -1,9 +1,10 @@
 """The processes of one job, as torchrun starts them. One alone needs no communication."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +25,10 @@ class Processes:
     def leads(self) -> bool:
         """Whether this is the one that writes and prints."""
         return self.rank == 0
+
+    def share(self, items: Sequence[Item], together: int = 1) -> list[Item]:
+        """This process's, in runs of `together`."""
+        return [item for i, item in enumerate(items) if i // together % self.count == self.rank]
 
     def gather(self, item: Item) -> list[Item]:
         """Each process's item, by rank."""
@@ -55,6 +60,10 @@ def under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
+def is_first_process() -> bool:
+    return not under_torchrun() or os.environ["RANK"] == "0"
+
+
 def own_device(device: torch.device) -> str:
     """Under torchrun, a GPU without a number is that of the process's rank on its machine."""
     is_open = device.type == "cuda" and device.index is None and under_torchrun()
@@ -62,14 +71,15 @@ def own_device(device: torch.device) -> str:
 
 
 @contextmanager
-def joining(device: torch.device) -> Iterator[Processes]:
+def joining(device: torch.device, timeout: timedelta | None = None) -> Iterator[Processes]:
     """Join the others, if torchrun started this process. A group that exists is used as it is."""
     if not under_torchrun():
         yield ALONE
         return
     if own_group := not dist.is_initialized():
         on_gpu = device.type == "cuda"
-        dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
+        backend, own = ("nccl", device) if on_gpu else ("gloo", None)
+        dist.init_process_group(backend, timeout=timeout, device_id=own)
     yield Processes(dist.get_rank(), dist.get_world_size(), joined=True)
     if own_group:  # not after an error, since that would wait for the others
         dist.destroy_process_group()

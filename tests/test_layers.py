@@ -5,6 +5,7 @@ ORDER = [
     "files",
     "names",
     "bands",
+    "framing",
     "processes",
     "ops",
     "nn",

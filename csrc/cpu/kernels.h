@@ -2,6 +2,7 @@
 // has checked them. The structs' parameters and statistics are contiguous float32.
 #pragma once
 
+#include "common/decoding.h"
 #include "common/detection_loss.h"
 #include "common/mosaic.h"
 #include "common/multibox_loss.h"
@@ -35,6 +36,23 @@ struct PfemParameters {
 
 struct PfemSaved {
   Tensor moments, pooled, peaks;
+};
+
+// Of a convolution or a pooling. `above` and `left` are its padding.
+struct Footprint {
+  int height, width, stride, above, left, dilation;
+};
+
+// y = activation(sums + bias + gains x before) + after, with any of the three tensors None. `gains`
+// is (B, C), and `before` may have half y's height and width. `after` has y's dtype.
+struct Finish {
+  Tensor bias, before, gains, after;
+  Activation activation;
+};
+
+// PFEM's, with its norm as a scale and a shift.
+struct FoldedGate {
+  Tensor scale, shift, weight, bias;
 };
 
 // Memory that Python has just allocated, for the kernel to fill.
@@ -77,6 +95,17 @@ using DetectionLossBackward = void(const LossGradient&, Schedule);
 using MultiboxLossForward = void(const MultiboxLoss&, Schedule);
 using MultiboxLossBackward = void(const MultiboxGradient&, Schedule);
 using PaintMosaic = void(const Mosaic&, Schedule);
+// With `wanted`, as flag_tiles fills it, the other tiles of y may be left as they are.
+using FoldedConvolution = void(In x, In packed, const Footprint&, const Finish&, In wanted, Out y,
+                               int threads);
+using WinogradPoints = Index(In taps, Out points);
+using FinishMap = void(In x, const Finish&, Out y, int threads);
+using MaxPool = void(In x, const Footprint&, Out y, int threads);
+using GateGains = void(In x, const FoldedGate&, Out gains, int threads);
+using TakeImages = void(In images, float factor, float padding, Out y, int threads);
+using FlagTiles = void(In logits, In conf, Out flags, Out around, int threads);
+using Decode = void(const Decoding&, Schedule);
+using Width = Index();
 using SumMaps = void(const Few<Tensor, 4>& maps, Out total, int threads);
 using SuppressOverlaps = void(In boxes, In firsts, float threshold, Out verdicts, Schedule);
 
@@ -102,6 +131,18 @@ using SuppressOverlaps = void(In boxes, In firsts, float threshold, Out verdicts
   X(MultiboxLossForward, multibox_loss_forward)     \
   X(MultiboxLossBackward, multibox_loss_backward)   \
   X(PaintMosaic, mosaic)                            \
+  X(FoldedConvolution, folded_direct)               \
+  X(FoldedConvolution, folded_depthwise)            \
+  X(FoldedConvolution, folded_winograd)             \
+  X(WinogradPoints, winograd_points)                \
+  X(FinishMap, finish_map)                          \
+  X(MaxPool, max_pool)                              \
+  X(GateGains, folded_gate)                         \
+  X(TakeImages, take_images)                        \
+  X(FlagTiles, flag_tiles)                          \
+  X(Decode, decode_anchors)                         \
+  X(Width, panel_width)                             \
+  X(Width, vector_width)                            \
   X(SumMaps, sum_maps)                              \
   X(SuppressOverlaps, suppress_overlaps)
 

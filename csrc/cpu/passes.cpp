@@ -19,6 +19,10 @@ void multibox_loss_backward(const MultiboxGradient& pass, Schedule schedule) {
   run_multibox_gradient(Runner{schedule}, pass);
 }
 
+void decode_anchors(const Decoding& pass, Schedule schedule) {
+  run_decoding(Runner{schedule}, pass);
+}
+
 void mosaic(const Mosaic& pass, Schedule schedule) { run_mosaic(Runner{schedule}, pass); }
 
 }  // namespace rsfast::RSFAST_ISA

@@ -24,10 +24,15 @@ struct Team {
   static RSFAST_INLINE float sum(Vec v) { return sum_lanes(v); }
   static RSFAST_INLINE float largest(Vec v) { return largest_lane(v)[0]; }
   static RSFAST_INLINE unsigned lanes_above(Vec v, float limit) {
+#if defined(__AVX512F__)
+    return _mm512_cmp_ps_mask(v, splat(limit), _CMP_GT_OQ);
+#elif defined(__AVX2__)
+    return unsigned(_mm256_movemask_ps(Vec(v > limit)));
+#else
     unsigned mask = 0;
-    RSFAST_UNROLL for (int lane = 0; lane < kLanes; ++lane) mask |= unsigned(v[lane] > limit)
-                                                                    << lane;
+    for (int lane = 0; lane < kLanes; ++lane) mask |= unsigned(v[lane] > limit) << lane;
     return mask;
+#endif
   }
 
   static RSFAST_INLINE IntVec to_int(Vec v) { return __builtin_convertvector(v, IntVec); }

@@ -11,24 +11,6 @@ namespace {
 
 using namespace winograd;
 
-// (rows, channels) matrices: one for each point, or more.
-class Points {
- public:
-  Points(Index rows, Index channels, int count = kPoints)
-      : pitch_(pitch_for(channels)),
-        spacing_(odd_lines(rows * pitch_)),
-        data_(count * spacing_, kUnset) {}
-
-  Rows operator[](int point) const { return {data_ + point * spacing_, pitch_}; }
-  Square of_row(Index row, int first = 0) const {
-    return {(*this)[first][row], kSpan * spacing_, spacing_};
-  }
-
- private:
-  const Index pitch_, spacing_;
-  const Buffer<> data_;
-};
-
 struct Block {
   Index first, tiles;
 };

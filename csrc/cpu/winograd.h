@@ -5,7 +5,7 @@
 // with the usual 1 and 2 it would be four times.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/gemm.h"
 
 namespace rsfast::RSFAST_ISA::winograd {
 
@@ -71,28 +71,52 @@ struct Gt {
 struct Square {
   float* data;
   Index row_stride, column_stride;
+
+  RSFAST_INLINE float* at(int i, int j) const { return data + i * row_stride + j * column_stride; }
 };
 
-// T along the rows, then along the columns. Any `bias` is added to the results.
+// T along the rows, then along the columns, from read(i, j) to write(i, j, vector).
+template <class T, class Read, class Write>
+RSFAST_INLINE void transform_square(Read&& read, Write&& write) {
+  Vec half[T::kIn][T::kOut], line[kSpan], result[kSpan];
+  for (int i = 0; i < T::kIn; ++i) {
+    RSFAST_UNROLL for (int j = 0; j < T::kIn; ++j) line[j] = read(i, j);
+    T::apply(line, half[i]);
+  }
+  for (int j = 0; j < T::kOut; ++j) {
+    RSFAST_UNROLL for (int i = 0; i < T::kIn; ++i) line[i] = half[i][j];
+    T::apply(line, result);
+    RSFAST_UNROLL for (int i = 0; i < T::kOut; ++i) write(i, j, result[i]);
+  }
+}
+
+// Any `bias` is added to the results.
 template <class T>
 RSFAST_INLINE void transform(Square from, Square to, Index channels, const float* bias = nullptr) {
   for (Index c = 0; c < channels; c += kLanes) {
-    Vec half[T::kIn][T::kOut], line[kSpan], result[kSpan];
-    const float* row = from.data + c;
-    for (int i = 0; i < T::kIn; ++i, row += from.row_stride) {
-      RSFAST_UNROLL for (int j = 0; j < T::kIn; ++j) line[j] = load(row + j * from.column_stride);
-      T::apply(line, half[i]);
-    }
-    float* column = to.data + c;
-    for (int j = 0; j < T::kOut; ++j, column += to.column_stride) {
-      RSFAST_UNROLL for (int i = 0; i < T::kIn; ++i) line[i] = half[i][j];
-      T::apply(line, result);
-      if (bias) {
-        RSFAST_UNROLL for (int i = 0; i < T::kOut; ++i) result[i] += load(bias + c, channels - c);
-      }
-      RSFAST_UNROLL for (int i = 0; i < T::kOut; ++i) store(column + i * to.row_stride, result[i]);
-    }
+    transform_square<T>([&](int i, int j) RSFAST_LAMBDA { return load(from.at(i, j) + c); },
+                        [&](int i, int j, Vec v) RSFAST_LAMBDA {
+                          store(to.at(i, j) + c, bias ? v + load(bias + c, channels - c) : v);
+                        });
   }
 }
+
+// (rows, channels) matrices: one for each point, or more.
+class Points {
+ public:
+  Points(Index rows, Index channels, int count = kPoints)
+      : pitch_(pitch_for(channels)),
+        spacing_(odd_lines(rows * pitch_)),
+        data_(count * spacing_, kUnset) {}
+
+  Rows operator[](int point) const { return {data_ + point * spacing_, pitch_}; }
+  Square of_row(Index row, int first = 0) const {
+    return {(*this)[first][row], kSpan * spacing_, spacing_};
+  }
+
+ private:
+  const Index pitch_, spacing_;
+  const Buffer<> data_;
+};
 
 }  // namespace rsfast::RSFAST_ISA::winograd

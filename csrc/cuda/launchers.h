@@ -1,6 +1,7 @@
 // The CUDA kernels' entry points. They take the same tensors as their CPU twins.
 #pragma once
 
+#include "common/decoding.h"
 #include "common/detection_loss.h"
 #include "common/mosaic.h"
 #include "common/multibox_loss.h"
@@ -22,6 +23,7 @@ void detection_loss_forward(const DetectionLoss&, Stream);
 void detection_loss_backward(const LossGradient&, Stream);
 void multibox_loss_forward(const MultiboxLoss&, Stream);
 void multibox_loss_backward(const MultiboxGradient&, Stream);
+void decode_anchors(const Decoding&, Stream);
 void mosaic(const Mosaic&, Stream);
 void suppress_overlaps(const Tensor& boxes, const Tensor& firsts, float threshold,
                        const Tensor& verdicts, Stream);

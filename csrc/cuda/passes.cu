@@ -19,6 +19,8 @@ void multibox_loss_backward(const MultiboxGradient& pass, Stream stream) {
   run_multibox_gradient(Runner{stream}, pass);
 }
 
+void decode_anchors(const Decoding& pass, Stream stream) { run_decoding(Runner{stream}, pass); }
+
 void mosaic(const Mosaic& pass, Stream stream) { run_mosaic(Runner{stream}, pass); }
 
 }  // namespace rsfast::cuda

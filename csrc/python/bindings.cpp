@@ -1,4 +1,5 @@
 // The Python module rsfast._native: the kernels, and the conversion of their arguments.
+#include <omp.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 
 #include "cpu/kernels.h"
 #include "python/module.h"
+#include "python/tape.h"
 #ifdef RSFAST_CUDA
 #include "cuda/launchers.h"
 #endif
@@ -125,6 +127,18 @@ void read(py::handle source, MultiboxGradient& v) {
 void read(py::handle source, Mosaic& v) {
   read_fields(source, v.pool, v.patches, v.colours, v.padding, v.images);
 }
+void read(py::handle source, Footprint& v) {
+  read_fields(source, v.height, v.width, v.stride, v.above, v.left, v.dilation);
+}
+void read(py::handle source, Finish& v) {
+  read_fields(source, v.bias, v.before, v.gains, v.after, v.activation);
+}
+void read(py::handle source, FoldedGate& v) {
+  read_fields(source, v.scale, v.shift, v.weight, v.bias);
+}
+void read(py::handle source, Decoding& v) {
+  read_fields(source, v.d.box_logits, v.d.class_logits, v.d.levels, v.priors, v.conf, v.found);
+}
 void read(py::handle source, Schedule& v) { read_fields(source, v.threads, v.step); }
 #ifdef RSFAST_CUDA
 void read(py::handle source, cuda::Stream& v) { read_fields(source, v.device, v.handle); }
@@ -154,6 +168,12 @@ template <class Result, class... Arguments>
 void define(py::module_& module, const char* name, Result (*kernel)(Arguments...)) {
   module.def(name, [kernel](Handle<Arguments>... sources) {
     const auto arguments = std::make_tuple(converted<std::decay_t<Arguments>>(sources)...);
+    if constexpr (std::is_void_v<Result>) {
+      if (Tape* tape = recording_tape) {
+        tape->arguments.push_back(py::make_tuple(sources...));
+        return tape->calls.push_back([=] { std::apply(kernel, arguments); });
+      }
+    }
     const py::gil_scoped_release unlocked;
     return std::apply(kernel, arguments);
   });
@@ -189,7 +209,9 @@ std::vector<std::string> instruction_sets() {
 PYBIND11_MODULE(_native, module) {
   look_up_torch_names();
   module.def("instruction_sets", instruction_sets);
+  module.def("set_own_threads", omp_set_num_threads);
   define_replay(module);
+  define_tape(module);
   RSFAST_SUBMODULE(baseline)
 #ifdef RSFAST_X86
   RSFAST_SUBMODULE(avx2)
@@ -205,6 +227,7 @@ PYBIND11_MODULE(_native, module) {
   define(kernels, "detection_loss_backward", cuda::detection_loss_backward);
   define(kernels, "multibox_loss_forward", cuda::multibox_loss_forward);
   define(kernels, "multibox_loss_backward", cuda::multibox_loss_backward);
+  define(kernels, "decode_anchors", cuda::decode_anchors);
   define(kernels, "mosaic", cuda::mosaic);
   define(kernels, "suppress_overlaps", cuda::suppress_overlaps);
 #endif

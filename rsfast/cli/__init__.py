@@ -21,6 +21,7 @@ for command in (
     detection.val,
     pictures.predict,
     pictures.explain,
+    models.export,
     models.info,
     diagnostics.check,
     diagnostics.bench,
@@ -39,7 +40,9 @@ def _mistake(error: Exception) -> str | None:
         return error.format_message()
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
-    if isinstance(error, ValueError | OSError | FloatingPointError | MemoryError):
+    if isinstance(
+        error, ValueError | OSError | FloatingPointError | ModuleNotFoundError | MemoryError
+    ):
         return str(error) or "The machine ran out of memory."
     from torch import OutOfMemoryError
 

@@ -13,15 +13,19 @@ if TYPE_CHECKING:
     from rsfast.data.summary import Summary
 
 DATA_HELP = (
-    "A folder of NWPU, VOC, VEDAI, DOTA, COCO or YOLO data, or the labels to use within one."
+    "A folder of NWPU, VOC, VEDAI, DOTA, COCO, YOLO or GIS data, or the labels to use within one."
 )
 Data = Annotated[Path, Argument(help=DATA_HELP)]
 Format = Annotated[
     str | None,
-    Option(help="nwpu, voc, vedai, dota, coco or yolo.", show_default="the one that is found"),
+    Option(help="nwpu, voc, vedai, dota, coco, yolo or geo.", show_default="the one that is found"),
 ]
 BandSet = Annotated[
-    str | None, Option(help="rgb, ir or rgb+ir.", show_default="rgb, or ir if VEDAI has no other")
+    str | None,
+    Option(
+        help="rgb, ir, rgb+ir, all, or numbers such as 5,3,2.",
+        show_default="rgb, or ir if VEDAI has no other",
+    ),
 ]
 
 

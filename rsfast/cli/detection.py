@@ -13,7 +13,12 @@ from rsfast.cli.output import (
     Backbone,
     Device,
     Json,
+    Precision,
+    Range,
+    Scale,
+    SourceBands,
     WeightsFile,
+    counting_tiles,
     print_json,
     print_table,
 )
@@ -42,6 +47,8 @@ def train(
     ] = False,
     format: Format = None,
     bands: BandSet = None,
+    value_range: Range = None,
+    scale: Scale = None,
     split: Annotated[
         str | None, Option(help="The split to train on.", show_default="train")
     ] = None,
@@ -72,7 +79,10 @@ def train(
     ] = None,
     imgsz: Annotated[
         int | None,
-        Option(help="The long side that images are resized to.", show_default=USUAL_IMGSZ),
+        Option(
+            help="The long side that images are resized to, and a crop's side.",
+            show_default=USUAL_IMGSZ,
+        ),
     ] = None,
     batch: Annotated[
         int | None, Option(help="Images for each update, over all processes.", show_default="16")
@@ -130,14 +140,28 @@ def val(
         ),
     ] = None,
     out: Annotated[Path | None, Option(help="A folder for the figures and the plots.")] = None,
+    scale: Scale = None,
+    bands: SourceBands = None,
+    value_range: Range = None,
+    precision: Precision = "auto",
     device: Device = None,
     json: Json = False,
 ) -> None:
     """Measure a detector's mAP, precision and recall."""
-    detector = rsfast.load(weights, device)
-    metrics = rsfast.evaluate(
-        detector, data, split, format=format, max_detections=max_detections, out=out
-    )
+    detector = rsfast.load(weights, device, precision)
+    with counting_tiles() as progress:
+        metrics = rsfast.evaluate(
+            detector,
+            data,
+            split,
+            format=format,
+            max_detections=max_detections,
+            out=out,
+            scale=scale,
+            bands=bands,
+            value_range=value_range,
+            progress=progress,
+        )
     if json:
         print_json(metrics.without_curves())
     else:

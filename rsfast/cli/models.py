@@ -1,11 +1,13 @@
 """rsfast info."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from rsfast.cli.output import USUAL_IMGSZ, Backbone, Json, print_json, print_table
+import rsfast
+from rsfast.cli.output import USUAL_IMGSZ, Backbone, Json, WeightsFile, print_json, print_table
 
 if TYPE_CHECKING:
     from rsfast.models.summary import Summary
@@ -50,3 +52,19 @@ def _print_layers(s: "Summary") -> None:
     print(f"{s.model}: {s.parameters:,} parameters, {s.gflops:.2f} GFLOPs at {s.imgsz} px.")
     if s.attention_gflops:
         print(f"Attention's products add {s.attention_gflops:.2f} GFLOPs.")
+
+
+def export(
+    weights: WeightsFile,
+    out: Annotated[
+        Path | None, Option(help="The file to write.", show_default="beside the weights")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Write a detector as ONNX, and check it in ONNX Runtime."""
+    out = out or weights.with_suffix(".onnx")
+    difference = rsfast.export(rsfast.load(weights, "cpu"), out)
+    if json:
+        print_json({"model": out, "difference": difference})
+    else:
+        print(f"Wrote {out}. ONNX Runtime's scores are within {difference:.1g} of PyTorch's.")

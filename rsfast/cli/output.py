@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,11 +22,69 @@ WeightsFile = Annotated[
 Backbone = Annotated[
     str | None, typer.Option(help="Of ssd and fessd: vgg16 or resnet18.", show_default="vgg16")
 ]
+Precision = Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")]
+Scale = Annotated[
+    str | None,
+    typer.Option(
+        help="The model's pixels for each of a scene's, or fit to resize every image whole.",
+        show_default="auto",
+    ),
+]
+SourceBands = Annotated[
+    str | None,
+    typer.Option(
+        help="The image's bands for the model's, such as 5,3,2.", show_default="as in training"
+    ),
+]
+Range = Annotated[
+    str | None,
+    typer.Option(
+        "--range",
+        help="The values that become black and white, such as 0,3000.",
+        show_default="as in training, or estimated",
+    ),
+]
 USUAL_IMGSZ = "640, or 300 for ssd and fessd"
 
 
 def tell(message: str) -> None:
     print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+@contextmanager
+def counting_tiles() -> Iterator[Callable[[Path, int, int], None]]:
+    """A bar on a terminal, and elsewhere a line at each tenth of a large scene."""
+    from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:]
+    bar = Progress(
+        *columns,
+        MofNCompleteColumn(),
+        console=console,
+        refresh_per_second=2,
+        transient=True,
+        redirect_stdout=False,
+    )
+    task = bar.add_task("")
+
+    def show(scene: Path, done: int, total: int) -> None:
+        if not console.is_terminal:
+            if done == total or (total >= 100 and done % (total // 10) == 0):
+                tell(f"{scene}: {done:,}/{total:,} tiles")
+            return
+        if done == 1:
+            bar.reset(task, total=total, description=printable(scene.name))
+            bar.start()
+        bar.update(task, completed=done)
+        if done == total:
+            bar.stop()
+
+    try:
+        yield show
+    finally:
+        if console.is_terminal:
+            bar.stop()
 
 
 def printable(text: str) -> str:

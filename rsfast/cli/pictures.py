@@ -1,48 +1,98 @@
 """rsfast predict and explain."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import rsfast
-from rsfast.bands import Bands
-from rsfast.cli.output import Device, Json, WeightsFile, print_json, tell
+from rsfast.cli.output import (
+    Device,
+    Json,
+    Precision,
+    Range,
+    Scale,
+    SourceBands,
+    WeightsFile,
+    counting_tiles,
+    print_json,
+    printable,
+    tell,
+)
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from rsfast.inference import Outcome
 
-    from rsfast.inference import Detections
-
-Source = Annotated[Path, Argument(help="An image, or a folder of images.")]
-Conf = Annotated[float, Option(min=0, max=1, help="The lowest score to keep.")]
-Out = Annotated[
-    Path | None,
-    Option(help="A picture, or a folder for the pictures.", show_default="new, in runs/"),
+Sources = Annotated[
+    list[str], Argument(help="Images or scenes, folders of them, or patterns such as 'a/**/*.tif'.")
 ]
+Conf = Annotated[float, Option(min=0, max=1, help="The lowest score to keep.")]
 
 
 def predict(
-    source: Source,
+    source: Sources,
     weights: WeightsFile,
     conf: Conf = 0.25,
-    out: Out = None,
+    iou: Annotated[
+        float | None,
+        Option(
+            help="Drop the worse of two boxes that overlap by more.",
+            show_default="0.7, or 0.45 for ssd and fessd",
+        ),
+    ] = None,
+    out: Annotated[
+        list[Path] | None,
+        Option(
+            help="A .geojson, .gpkg, .json (COCO) or .csv file, a picture, or a folder. "
+            "Repeat it for several.",
+            show_default="a new folder in runs/",
+        ),
+    ] = None,
+    format: Annotated[
+        str | None,
+        Option(
+            help="Each image's files in a folder: any of picture,geojson,gpkg,coco,csv.",
+            show_default="picture, and geojson where it has map coordinates",
+        ),
+    ] = None,
+    scale: Scale = None,
+    overlap: Annotated[
+        float, Option(help="The share of a tile's side that its neighbour has too.")
+    ] = 0.2,
+    bands: SourceBands = None,
+    value_range: Range = None,
+    precision: Precision = "auto",
     device: Device = None,
     json: Json = False,
 ) -> None:
-    """Find objects and draw their boxes."""
-    from rsfast.inference.pictures import plan_pictures
+    """Find objects in images or whole scenes, and write or draw their boxes."""
+    from rsfast.inference import predict_files
+    from rsfast.ops.devices import resolve_device
+    from rsfast.processes import own_device
 
-    detector = rsfast.load(weights, device)
-    plan = plan_pictures(source, out, "predict", detector.bands)
-    _draw_each(lambda image: (image, detector.predict(image, conf)), plan, detector.bands, json)
+    detector = rsfast.load(weights, own_device(resolve_device(device)), precision)
+    formats = format.replace(",", " ").split() if format else ()
+    options = {"conf": conf, "iou": iou, "scale": scale, "overlap": overlap, "bands": bands}
+    with counting_tiles() as progress:
+        _report(
+            predict_files(
+                detector,
+                source,
+                out or (),
+                formats=formats,
+                progress=progress,
+                value_range=value_range,
+                **options,
+            ),
+            json,
+        )
 
 
 def explain(
-    source: Source,
+    source: Sources,
     weights: WeightsFile,
     layer: Annotated[
         str,
@@ -55,50 +105,63 @@ def explain(
         str | None, Option("--class", help="Explain only this class.", show_default="all")
     ] = None,
     conf: Conf = 0.25,
-    out: Out = None,
+    out: Annotated[
+        Path | None,
+        Option(help="A picture, or a folder for the pictures.", show_default="new, in runs/"),
+    ] = None,
+    bands: SourceBands = None,
     device: Device = None,
     json: Json = False,
 ) -> None:
     """Draw a Grad-CAM heat map under the boxes that it explains."""
-    from rsfast.inference import draw_heat
-    from rsfast.inference.pictures import plan_pictures
+    from rsfast.files import save_image
+    from rsfast.inference import Outcome, draw, draw_heat
+    from rsfast.inference.detections import Options
+    from rsfast.inference.outputs import find_images, plan_outputs
 
-    detector = rsfast.load(weights, device)
+    detector, options = rsfast.load(weights, device), Options(bands=bands)
+    images = find_images(source, read := detector.bands_for(options))
 
-    def heated(image: "Image") -> tuple["Image", "Detections"]:
-        explanation = rsfast.explain(detector, image, layer, name=name, conf=conf)
-        return draw_heat(image, explanation.heat), explanation.found
+    def outcomes() -> Iterator[Outcome]:
+        for image, files in plan_outputs(images, read, [out] if out else [], "explain").own.items():
+            try:
+                raster = detector.open(image, options)
+            except (ValueError, FileNotFoundError) as error:
+                yield Outcome(image, None, [], str(error))
+                continue
+            with raster:
+                explanation = rsfast.explain(detector, raster, layer, name=name, conf=conf)
+                save_image(draw(draw_heat(raster, explanation.heat), explanation.found), files[0])
+            yield Outcome(image, explanation.found, files)
 
-    _draw_each(heated, plan_pictures(source, out, "explain", detector.bands), detector.bands, json)
+    _report(outcomes(), json)
 
 
-def _draw_each(
-    look: Callable[["Image"], tuple["Image", "Detections"]],
-    plan: list[tuple[Path, Path]],
-    bands: Bands,
-    json: bool,
-) -> None:
-    """`look` gives the boxes, and the picture to draw them on."""
-    from rsfast.data.images import read_image
-    from rsfast.inference.pictures import save_picture
+def _report(outcomes: Iterable["Outcome"], json: bool) -> None:
+    from rsfast.data.images import PICTURE_SUFFIXES
+    from rsfast.processes import is_first_process
 
-    records, failed = [], False
-    for image, picture in plan:
-        try:
-            pixels = read_image(image, bands)
-        except (ValueError, FileNotFoundError) as error:
+    records: list[dict[str, Any]] = []
+    failed = False
+    for image, found, files, error in outcomes:
+        if found is None:
             tell(f"Error: {error}")
             failed = True
-            continue
-        background, found = look(pixels)
-        save_picture(background, found, picture)
-        boxes = [{"box": box, "score": score, "name": name} for box, score, name in found.rows()]
-        records.append({"image": image, "picture": picture, "detections": boxes})
-        if not json:
+        elif json:
+            boxes = [
+                {"box": box, "score": score, "name": name} for box, score, name in found.rows()
+            ]
+            picture = next(
+                (path for path in files if path.suffix.lower() in PICTURE_SUFFIXES), None
+            )
+            records.append(
+                {"image": image, "picture": picture, "files": files, "detections": boxes}
+            )
+        else:
             counts = Counter(name for _, _, name in found.rows()).most_common()
             summary = ", ".join(f"{count} {name}" for name, count in counts) or "nothing"
-            print(f"{image}: {summary} -> {picture}")
-    if json:
+            print(printable(f"{image}: {summary} -> {', '.join(map(str, files))}"))
+    if json and is_first_process():
         print_json(records)
     if failed:
         raise typer.Exit(1)

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rsfast.data.dataset import LEAST_VISIBLE
+
 SCALES, BRIGHTNESS, SATURATION = (0.6, 1.5), (0.7, 1.3), (0.5, 1.5)
-LEAST_VISIBLE = 0.25  # the share of a cut box that must remain for it to count
 QUARTERS = np.array([[0, 0], [1, 0], [0, 1], [1, 1]], dtype=bool)  # right of, and below, a point
 
 

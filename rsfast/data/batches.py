@@ -9,24 +9,26 @@ import torch
 from torch import Tensor
 
 from rsfast import ops
-from rsfast.bands import RGB, Bands
+from rsfast.bands import RGB, Bands, Scaling
 from rsfast.data.augment import plan_mosaics
 from rsfast.data.dataset import Sample
 from rsfast.data.pool import ImagePool, default_budget
 from rsfast.data.resizing import PADDING
+from rsfast.framing import FIT, Framing
 from rsfast.ops.devices import staged
+from rsfast.ops.mosaic import padded_bands
 from rsfast.processes import ALONE, Processes
 
 # An image's three partners in its mosaic come from a window of the latest images, so data that the
 # cache cannot hold is decoded once an epoch and not four times. A narrow window costs accuracy.
-WINDOW_PIXELS, WINDOW_BATCHES = 512 * 640**2, 8  # whichever is more
+WINDOW_BYTES, WINDOW_BATCHES = 512 * 640**2 * 4, 8  # whichever is more
 
 
 class TrainingBatches:
     def __init__(
         self,
         samples: Sequence[Sample],
-        imgsz: int,
+        framing: Framing | int,
         batch: int,
         seed: int,
         device: torch.device,
@@ -34,16 +36,23 @@ class TrainingBatches:
         cache_bytes: int | None = None,
         bands: Bands = RGB,
         processes: Processes = ALONE,
+        scaling: Scaling = (),
     ) -> None:
-        """`batch` counts the images of all the processes, and each gets an equal share of them."""
-        self.processes = processes
+        """`batch` counts the images of all the processes, and each gets an equal share of them.
+
+        A number for `framing` is the size that every image is resized to.
+        """
+        if isinstance(framing, int):
+            framing = Framing.usual(framing).at(FIT)
+        self.processes, imgsz = processes, framing.imgsz
         self.imgsz, self.seed, self.device, self.dtype = imgsz, seed, device, dtype
-        self.count = -(-len(samples) // batch)
         budget = default_budget(device) if cache_bytes is None else cache_bytes
-        window = min(
-            len(samples), max(WINDOW_PIXELS // imgsz**2, WINDOW_BATCHES * batch // processes.count)
+        window = max(
+            WINDOW_BYTES // (imgsz**2 * padded_bands(len(bands))),
+            WINDOW_BATCHES * batch // processes.count,
         )
-        self.pool = ImagePool(samples, imgsz, window, device, budget, bands)
+        self.pool = ImagePool(samples, framing, window, device, budget, bands, scaling)
+        self.count = -(-self.pool.count // batch)
 
     def __len__(self) -> int:
         return self.count
@@ -51,7 +60,7 @@ class TrainingBatches:
     def epoch(self, number: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Images (B, bands, imgsz, imgsz) and targets (T, 6), on the device."""
         pool, rng = self.pool, np.random.default_rng([self.seed, number])
-        order = rng.permutation(len(pool.samples))
+        items, order = pool.draw(rng), np.arange(pool.count)
         # Near-equal batches, since a small last one would disturb the batch norms.
         batches = np.array_split(order, len(self))
         if (count := self.processes.count) > 1:  # a batch that does not divide repeats some images
@@ -61,7 +70,7 @@ class TrainingBatches:
         # The window starts on the epoch's last images, so that all are partners equally often.
         last = order[-pool.ring :]
         lead = np.array_split(last, -(-len(last) // len(batches[0])))
-        loaded = pool.load([indices.tolist() for indices in (*lead, *batches)])
+        loaded = pool.load([[items[i] for i in indices] for indices in (*lead, *batches)])
         recent = deque(chain.from_iterable(islice(loaded, len(lead))), maxlen=pool.ring)
         for batch in loaded:
             recent.extend(batch)

@@ -11,11 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
+from PIL import Image
 
+from rsfast.bands import RGB
 from rsfast.data.dataset import MAIN_SPLITS, Dataset, Sample
 from rsfast.data.formats.yolo_settings import UNLISTED
-from rsfast.data.images import files_for, read_header, read_image
+from rsfast.data.images import files_for, read_header
+from rsfast.data.rasters import Raster
 from rsfast.files import StrPath
+
+SIDECARS = (".msk", ".aux.xml")  # GDAL's, with a mask or a nodata value
 
 
 class Copied(NamedTuple):
@@ -78,7 +83,7 @@ def _parts(dataset: Dataset, split: str | None, needs_both: bool) -> dict[str, l
     if split not in (None, "all"):
         return {split if split in MAIN_SPLITS else UNLISTED: dataset.split(split)}
     splits = {name: dataset.splits.get(name, []) for name in MAIN_SPLITS}
-    if needs_both or "trainval" in dataset.splits:
+    if (needs_both or "trainval" in dataset.splits) and len(dataset.samples) > 1:
         with suppress(ValueError):  # too few images
             splits["train"], splits["val"] = dataset.train_and_val()
     parts: dict[str, list[Sample]] = {}
@@ -95,6 +100,8 @@ def _copied(dataset: Dataset, samples: Sequence[Sample], folder: Path) -> Iterat
     folder.mkdir(parents=True)
     taken: set[str] = set()
     for index, sample in enumerate(samples):
+        if sample.is_part:
+            raise ValueError(f"Part of {sample.image} cannot be converted. Use --split all.")
         source, *others = files_for(sample.image, dataset.bands)
         header, stem = read_header(source), source.stem.removesuffix("_co" if others else "")
         while stem.casefold() in taken:
@@ -102,9 +109,13 @@ def _copied(dataset: Dataset, samples: Sequence[Sample], folder: Path) -> Iterat
         taken.add(stem.casefold())
         if others or header.orientation != 1:
             name = f"{stem}.png"
-            read_image(sample.image, dataset.bands).save(folder / name)
+            with Raster(sample.image, dataset.bands if others else RGB) as raster:
+                Image.fromarray(raster.read()[..., : raster.bands]).save(folder / name)
         else:
             shutil.copyfile(source, folder / (name := stem + source.suffix))
+            for ending in SIDECARS:
+                if (sidecar := source.with_name(source.name + ending)).is_file():
+                    shutil.copyfile(sidecar, folder / (name + ending))
         yield Copied(sample, name, header.size)
 
 

@@ -9,12 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from rsfast.bands import RGB, Bands
+from rsfast.data.images import image_size
+from rsfast.data.windows import Window, areas, shared_areas
 
 MAIN_SPLITS = ("train", "val", "test")
 # COCO's classes of size, each with the least and the largest side of a square that belongs to it.
 SIZES = {"small": (0, 32), "medium": (32, 96), "large": (96, 100_000)}
 OUTPUT_MARK = ".rsfast-output"
 SHOWN_PROBLEMS = 10
+LEAST_VISIBLE = 0.25  # the share of a cut box that must remain for it to count
+LEAST_DIVIDED = 5  # boxes, in a lone image that serves both training and validation
 NO_REGIONS = np.zeros((0, 5))
 
 
@@ -25,6 +29,39 @@ class Sample:
     labels: np.ndarray  # (N,) indices into the data set's names
     # (M, 5) box and label of each crowd or difficult object, which counts neither way
     ignored: np.ndarray = field(default_factory=lambda: NO_REGIONS)
+    window: Window | None = None  # of the image, which the boxes count from; by default all
+    deep: bool = False  # whether its bands have more than 8 bits
+    is_part: bool = False
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return image_size(self.image) if self.window is None else self.window.size
+
+    def cropped(self, window: Window) -> "Sample":
+        """A box stays if enough of it does."""
+        corner, limits = np.tile(window[:2], 2), np.tile(window.size, 2)
+        frame = np.array([*window[:2], *(corner[:2] + window.size)])
+        kept = shared_areas(self.boxes, frame) >= LEAST_VISIBLE * areas(self.boxes)
+        regions = self.ignored[shared_areas(self.ignored[:, :4], frame) > 0]
+        regions[:, :4] = (regions[:, :4] - corner).clip(0, limits)
+        boxes, place = (
+            (self.boxes[kept] - corner).clip(0, limits),
+            window.within(self.window or Window(0, 0, 0, 0)),
+        )
+        return Sample(self.image, boxes, self.labels[kept], regions, place, self.deep, is_part=True)
+
+    def divided(self) -> tuple["Sample", "Sample"]:
+        """Across its long side, with about a fifth of the boxes in the second part."""
+        (width, height), axis = self.size, int(self.size[1] > self.size[0])
+        length, centres = self.size[axis], self.boxes[:, axis::2].mean(1)
+        cut = int(np.clip(np.quantile(centres, 0.8), 0.1 * length, 0.9 * length))
+        if axis:
+            return self.cropped(Window(0, 0, width, cut)), self.cropped(
+                Window(0, cut, width, height - cut)
+            )
+        return self.cropped(Window(0, 0, cut, height)), self.cropped(
+            Window(cut, 0, width - cut, height)
+        )
 
 
 @dataclass(frozen=True)
@@ -85,7 +122,8 @@ class Dataset:
     ) -> tuple[list[Sample], list[Sample]]:
         """The named splits. Unlisted images stand in for a missing one, or else a seeded fifth.
 
-        Where only one of the two is named by the caller, the other leaves out its images.
+        Where only one of the two is named by the caller, the other leaves out its images. A lone
+        image is divided in two.
         """
         listed = {sample for samples in self.splits.values() for sample in samples}
         unlisted = [sample for sample in self.samples if sample not in listed]
@@ -100,6 +138,8 @@ class Dataset:
         if not val and len(train) > 1:
             held_out = random.Random(0).sample(train, max(1, len(train) // 5))
             train, val = (rest := _without(train, held_out)), _without(train, rest)
+        if not val and len(train) == 1 and len(train[0].labels) >= LEAST_DIVIDED:
+            train, val = ([part] for part in train[0].divided())
         if not train or not val:
             raise ValueError(
                 f"{self.root} has {len(train)} images to train on and {len(val)} to validate on. "
@@ -111,10 +151,6 @@ class Dataset:
 def _without(samples: list[Sample], others: list[Sample]) -> list[Sample]:
     excluded = set(others)
     return [sample for sample in samples if sample not in excluded]
-
-
-def areas(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
 def box_sides(samples: Sequence[Sample]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Boxes drawn on an image, and sheets of such pictures."""
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -8,8 +9,11 @@ import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from rsfast.data.dataset import Dataset, Sample
-from rsfast.data.images import SUFFIXES, read_image
+from rsfast.data.images import PICTURE_SUFFIXES
+from rsfast.data.rasters import Raster
+from rsfast.data.windows import Window
 from rsfast.files import save_image
+from rsfast.framing import LONGEST_FITTED
 
 CELL, GAP, CAPTION, COLUMNS = 480, 4, 18, 4  # of a sheet, in pixels but for the last
 MOST_TEXTS = 7  # on a sheet's picture. Beyond that, each class is named once.
@@ -17,9 +21,9 @@ MOST_TEXTS = 7  # on a sheet's picture. Beyond that, each class is named once.
 Mark = tuple[Sequence[float], int | None, str]  # a box, its class or None for grey, and its text
 
 
-def draw_marks(image: Image.Image, marks: Iterable[Mark]) -> None:
+def draw_marks(image: Image.Image, marks: Iterable[Mark], widest_line: float = math.inf) -> None:
     """Later marks cover earlier ones."""
-    pen, line = ImageDraw.Draw(image), max(1, round(max(image.size) / 500))
+    pen, line = ImageDraw.Draw(image), max(1, round(min(max(image.size) / 500, widest_line)))
     font = ImageFont.load_default(max(10, 6 * line))
     for box, label, text in marks:
         # Golden-angle steps keep neighbouring classes' hues far apart.
@@ -65,15 +69,31 @@ def varied(samples: Sequence[Sample], count: int) -> list[Sample]:
     return list(dict.fromkeys([*firsts.values(), *shuffled[:count]]))[:count]
 
 
+def excerpt(sample: Sample, longest: float, side: int = 2 * CELL) -> Sample:
+    """All of it or, if a side is longer, a square around one of its boxes."""
+    if max(sample.size) <= longest:
+        return sample
+    size = np.minimum(side, sample.size)
+    centre = (
+        sample.boxes[len(sample.boxes) // 2].reshape(2, 2).mean(0)
+        if len(sample.boxes)
+        else np.divide(sample.size, 2)
+    )
+    corner = (centre - size / 2).clip(0, sample.size - size).astype(int)
+    return sample.cropped(Window(*corner.tolist(), *size.tolist()))
+
+
 def save_labelled_sheet(dataset: Dataset, samples: Sequence[Sample], path: Path) -> None:
-    if path.suffix.lower() not in SUFFIXES:
-        raise ValueError(f"{path} must end in one of {', '.join(SUFFIXES)}.")
+    if path.suffix.lower() not in PICTURE_SUFFIXES:
+        raise ValueError(f"{path} must end in one of {', '.join(PICTURE_SUFFIXES)}.")
     if dataset.holds_images(path.parent):
         raise ValueError(f"{path} would be among the data's images. Choose another folder.")
-    sheet = draw_sheet(
-        (read_image(s.image, dataset.bands), marks_of(s, dataset.names), s.image.name)
-        for s in varied(samples, 3 * COLUMNS)
-    )
+
+    def picture(sample: Sample) -> tuple[Image.Image, list[Mark], str]:
+        with Raster(sample.image, dataset.bands, window=sample.window) as raster:
+            return raster.picture(), marks_of(sample, dataset.names), sample.image.name
+
+    sheet = draw_sheet(picture(excerpt(s, LONGEST_FITTED)) for s in varied(samples, 3 * COLUMNS))
     path.parent.mkdir(parents=True, exist_ok=True)
     save_image(sheet, path)
 

@@ -7,16 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rsfast.bands import Bands
+from rsfast.bands import Bands, Scaling
 from rsfast.data.augment import Source
+from rsfast.data.crops import Crop, Scenes
 from rsfast.data.dataset import Sample
-from rsfast.data.images import read_image
-from rsfast.data.resizing import PADDING, fit_long_side
+from rsfast.data.rasters import Raster
+from rsfast.data.resizing import PADDING, fitted_size, read_resized, scaled_size
 from rsfast.data.workers import map_batches
-from rsfast.ops.devices import staged
+from rsfast.framing import Framing
 from rsfast.ops.mosaic import padded_bands
 
 CPU_BUDGET, GPU_SHARE = 4 << 30, 0.25  # bytes, and of the memory that is free
+
+Item = int | Crop  # a whole image's number, or part of a scene
 
 
 def default_budget(device: torch.device) -> int:
@@ -25,67 +28,95 @@ def default_budget(device: torch.device) -> int:
 
 
 class Decoded(NamedTuple):
-    number: int  # of its sample
+    item: Item
     pixels: Tensor  # (height, width, padded bands), on the host
     rows: np.ndarray
 
 
 class ImagePool:
-    """The first images keep their slots. The others pass through a ring of `ring` more."""
+    """The first whole images keep their slots. The others, and crops, pass through a ring."""
 
     def __init__(
         self,
         samples: Sequence[Sample],
-        imgsz: int,
+        framing: Framing,
         ring: int,
         device: torch.device,
         budget: int,
         bands: Bands,
+        scaling: Scaling = (),
     ) -> None:
-        shape = (imgsz * imgsz, padded_bands(len(bands)))
-        slots = min(len(samples), max(ring, budget // (shape[0] * shape[1])))
-        self.samples, self.imgsz, self.ring, self.passed = samples, imgsz, ring, 0
-        self.bands = bands
-        self.resident = slots if slots == len(samples) else slots - ring
+        self.imgsz, self.bands, self.scaling, self.passed = framing.imgsz, bands, scaling, 0
+        self.whole = [sample for sample in samples if not framing.is_scene(sample.size)]
+        scenes = [sample for sample in samples if framing.is_scene(sample.size)]
+        self.scenes = Scenes(scenes, framing, self._open, min(budget, CPU_BUDGET) // 2)
+        self.count = len(self.whole) + self.scenes.count  # in an epoch
+        shape, self.ring = (self.imgsz**2, padded_bands(len(bands))), min(ring, self.count)
+        room = max(self.ring, budget // (shape[0] * shape[1]))
+        holds_all = not scenes and room >= self.count
+        self.resident = self.count if holds_all else min(len(self.whole), room - self.ring)
+        slots = self.resident + (0 if holds_all else self.ring)
         self.pixels = torch.empty(slots, *shape, dtype=torch.uint8, device=device)
-        self.cached: dict[int, Source] = {}
+        self.cached: dict[Item, Source] = {}
 
     @property
     def host_bytes(self) -> int:
         return self.pixels.nbytes if self.pixels.is_cpu else 0
 
-    def load(self, batches: Sequence[Sequence[int]]) -> Iterator[list[Source]]:
-        """Each batch of samples in turn. A source stays valid until `ring` more have been given."""
+    def draw(self, rng: np.random.Generator) -> list[Item]:
+        """An epoch's items, in random order."""
+        visits: list[Sequence[Item]] = [[index] for index in range(len(self.whole))]
+        visits += self.scenes.draw(rng)
+        return [item for index in rng.permutation(len(visits)) for item in visits[index]]
+
+    def load(self, batches: Sequence[Sequence[Item]]) -> Iterator[list[Source]]:
+        """Each batch of items in turn. A source stays valid until `ring` more have been given."""
         wanted, kept = [], set(self.cached)
         for batch in batches:
-            wanted.append([index for index in batch if index not in kept])
-            kept.update(index for index in batch if index < self.resident)
+            wanted.append([item for item in batch if item not in kept])
+            kept.update(filter(self._is_resident, batch))
         decoded = map_batches(self._decode, wanted, self.pixels.device)
         for batch, images in zip(batches, decoded, strict=True):
-            stored = {image.number: self._store(image) for image in images}
-            yield [stored.get(index) or self.cached[index] for index in batch]
+            stored = {image.item: self._store(image) for image in images}
+            yield [stored.get(item) or self.cached[item] for item in batch]
 
-    def _decode(self, index: int) -> Decoded:
+    def _is_resident(self, item: Item) -> bool:
+        return isinstance(item, int) and item < self.resident
+
+    def _open(self, sample: Sample) -> Raster:
+        return Raster(sample.image, self.bands, self.scaling, window=sample.window)
+
+    def _decode(self, item: Item) -> Decoded:
         """Any thread may call this."""
-        sample = self.samples[index]
-        image = read_image(sample.image, self.bands)
-        pixels = fit_long_side(image, self.imgsz)
-        zoom = np.tile(np.divide(pixels.shape[1::-1], image.size), 2)
+        if isinstance(item, int):
+            with self._open(sample := self.whole[item]) as raster:
+                planes = read_resized(raster, size := fitted_size(raster.size, self.imgsz))
+        else:
+            sample, size = (
+                item.sample.cropped(item.window),
+                scaled_size(item.window.size, self.scenes.zoom),
+            )
+            planes = read_resized(self.scenes.raster_of(item.sample), size, item.window)
+        shape = (*size[::-1], self.pixels.shape[2])
+        pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=self.pixels.is_cuda)
+        for band, plane in enumerate(planes):
+            pixels.numpy()[..., band] = plane.numpy()
+        zoom = np.tile(np.divide(size, sample.size), 2)
         boxes = sample.boxes * zoom
         if len(sample.ignored):
-            _paint_out(pixels, sample.ignored[:, :4] * zoom, boxes)
-        rows = np.hstack([sample.labels[:, None], boxes])
-        return Decoded(index, staged(pixels, torch.uint8, self.pixels.device), rows)
+            _paint_out(pixels.numpy(), sample.ignored[:, :4] * zoom, boxes)
+        return Decoded(item, pixels, np.hstack([sample.labels[:, None], boxes]))
 
     def _store(self, decoded: Decoded) -> Source:
-        index, pixels, rows = decoded
-        slot = index if index < self.resident else self.resident + self.passed % self.ring
-        self.passed += index >= self.resident
+        item, pixels, rows = decoded
+        stays = isinstance(item, int) and self._is_resident(item)
+        slot = item if isinstance(item, int) and stays else self.resident + self.passed % self.ring
+        self.passed += not stays
         height, width, _ = pixels.shape
         self.pixels[slot, : height * width].copy_(pixels.flatten(0, 1), non_blocking=True)
         source = Source(slot, (width, height), rows)
-        if index < self.resident:
-            self.cached[index] = source
+        if stays:
+            self.cached[item] = source
         return source
 
 

@@ -198,7 +198,7 @@ class MultiboxLoss(nn.Module):
 
 def multibox_loss_case(batch: int, boxes: int, *, focal: bool) -> Case:
     """FESSD's loss or SSD's, on the 8,732 priors of a 300 px image."""
-    maps = [torch.empty(0, 0, side, side) for side in (38, 19, 10, 5, 3, 1)]
+    maps = [(side, side) for side in (38, 19, 10, 5, 3, 1)]
     with torch.random.fork_rng(devices=[]):
         priors = Head([1] * len(maps), 1).priors(maps, torch.float32)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rsfast.data import Sample
-from rsfast.data.dataset import areas
+from rsfast.data.windows import areas, shared_areas
 
 LEAST_IOU, PAIRS_AT_ONCE = 0.5, 1 << 20
 UNMATCHED, IGNORED = -1, -2
@@ -59,9 +59,4 @@ def _overlaps(boxes: np.ndarray, others: np.ndarray) -> Iterator[tuple[slice, np
     """The areas that each pair shares, for some of `boxes` at a time."""
     step = max(1, PAIRS_AT_ONCE // max(1, len(others)))
     for start in range(0, len(boxes) if len(others) else 0, step):
-        part = boxes[start : start + step, None]
-        width, height = (
-            np.minimum(part[..., i + 2], others[:, i + 2]) - np.maximum(part[..., i], others[:, i])
-            for i in (0, 1)
-        )
-        yield slice(start, start + step), width.clip(0) * height.clip(0)
+        yield slice(start, start + step), shared_areas(boxes[start : start + step, None], others)

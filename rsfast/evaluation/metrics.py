@@ -12,6 +12,7 @@ from rsfast.data import Sample
 from rsfast.data.dataset import count_by_size
 from rsfast.evaluation.average_precision import precisions
 from rsfast.evaluation.matching import IGNORED, UNMATCHED, Claims, match, match_across_classes
+from rsfast.evaluation.parts import independent_parts
 from rsfast.inference import Detections
 from rsfast.names import positions_of
 
@@ -90,7 +91,10 @@ def score(
     require_boxes(samples)
     densest = max(len(sample.labels) + len(sample.ignored) for sample in samples)
     cap = max_detections or max(LEAST_CAP, DETECTIONS_A_BOX * densest)
-    claims = _claims(found, names, cap)
+    images, pairs = len(samples), zip(_claims(found, names, cap), samples, strict=True)
+    claims, samples = zip(
+        *(part for pair in pairs for part in independent_parts(*pair)), strict=True
+    )
     counts = np.bincount(np.concatenate([s.labels for s in samples]), minlength=len(names))
     table = precisions(claims, samples, names, cap)
     owners = [match(*pair) for pair in zip(claims, samples, strict=True)]
@@ -121,7 +125,7 @@ def score(
         recall=mean("recall"),
         f1=mean("f1"),
         conf=conf,
-        images=len(samples),
+        images=images,
         boxes=int(counts.sum()),
         max_detections=cap,
         protocol=protocol,

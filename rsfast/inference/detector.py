@@ -1,121 +1,251 @@
 """A trained model with its preprocessing and non-maximum suppression."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rsfast.data.images import ImageSource, read_image
-from rsfast.data.resizing import PADDING, fit_long_side, fitted_size
+from rsfast.bands import ALL, Bands, bands_named, limits_named
+from rsfast.data.images import ImageSource
+from rsfast.data.rasters import Raster
+from rsfast.data.resizing import fitted_size, read_resized, resized
+from rsfast.data.windows import Window
+from rsfast.data.workers import map_ahead, map_in_lanes
 from rsfast.files import StrPath
+from rsfast.framing import Framing, Scale
+from rsfast.inference.detections import Detections, Options
+from rsfast.inference.folding import FoldedModel, for_inference
+from rsfast.inference.folding.model import Candidates
+from rsfast.inference.scenes import Grid, merge_tiles, read_tiles
 from rsfast.models.weights import Weights, load_weights
 from rsfast.ops import nms
-from rsfast.ops.devices import resolve_device
+from rsfast.ops.decoding import LABEL, SCORE
+from rsfast.ops.devices import inference_dtype, resolve_device
 
+Item = TypeVar("Item")
+Other = TypeVar("Other")
+Progress = Callable[[int, int], None]  # takes the tiles that are done, and all of them
 
-@dataclass(frozen=True)
-class Detections:
-    """One image's boxes, best first, on the CPU."""
-
-    boxes: Tensor  # (N, 4) x1, y1, x2, y2 in the source's pixels
-    scores: Tensor  # (N,)
-    labels: Tensor  # (N,) indices into `names`
-    names: tuple[str, ...]  # of all the model's classes
-
-    def __len__(self) -> int:
-        return len(self.scores)
-
-    def rows(self) -> list[tuple[list[float], float, str]]:
-        """Each box with its score and its class's name."""
-        names = [self.names[label] for label in self.labels.tolist()]
-        return list(zip(self.boxes.tolist(), self.scores.tolist(), names, strict=True))
+GPU_GROUP = 32  # consecutive images, of which those of one size are a batch
 
 
 class Prepared(NamedTuple):
-    """An image as the model takes it: scaled, then padded below and to the right."""
+    """An image or a tile, scaled for the model."""
 
-    pixels: np.ndarray  # uint8 (H, W, 4), as fit_long_side gives
+    pixels: Tensor  # uint8 (bands, height, width)
     source_size: tuple[int, int]
-    scaled_size: tuple[int, int]
 
 
 class Detector:
-    def __init__(self, weights: Weights) -> None:
-        self.model, self.names, self.imgsz = weights.model.eval(), weights.names, weights.imgsz
-        self.bands, self.scaling = weights.bands, torch.tensor(weights.scaling)
+    """It takes the weights as they are at its first prediction. Any thread may call it."""
+
+    def __init__(self, weights: Weights, precision: str = "auto") -> None:
+        self.weights, self.model, self.names = weights, weights.model.eval(), weights.names
+        self.imgsz, self.bands = weights.imgsz, weights.bands
+        self.device = next(self.model.parameters()).device
+        self.dtype = inference_dtype(precision, self.device)
+
+    @cached_property
+    def folded(self) -> FoldedModel:
+        return for_inference(self.model, self.dtype)
+
+    def refold(self) -> None:
+        """After the model's weights have changed."""
+        self.__dict__.pop("folded", None)
 
     @property
-    def device(self) -> torch.device:
-        return next(self.model.parameters()).device
+    def group(self) -> int:
+        """Only so many consecutive images affect one another's rounding."""
+        return 1 if self.device.type == "cpu" else GPU_GROUP
 
     def predict(
-        self, source: ImageSource, conf: float = 0.25, iou: float | None = None
+        self,
+        source: ImageSource,
+        conf: float = Options.conf,
+        iou: float | None = None,
+        *,
+        scale: Scale = None,
+        overlap: float = Options.overlap,
+        bands: str | Sequence[int | str] | None = None,
+        value_range: Sequence[float] | None = None,
+        progress: Progress | None = None,
     ) -> Detections:
-        """Find every object that scores above `conf`, in a path, a PIL image or a uint8 RGB array.
+        """Find every object that scores above `conf`, in a path, a PIL image or an array.
 
         Of two boxes of one class whose IoU exceeds `iou`, the worse is dropped. It defaults to 0.7,
         or to 0.45 for ssd and fessd.
+
+        A scene is taken in tiles that share `overlap` of their side. `scale` is the model's pixels
+        for each of the source's, or "fit" to resize it whole; by default, it follows the training.
+        `progress(done, total)` counts the tiles. `bands` are the source's to use, such as
+        (5, 3, 2), and `value_range` the values that become black and white.
         """
-        return self.detect([self.prepare(source)], conf, iou)[0]
+        options = Options(conf, iou, scale, overlap, bands, value_range)
+        with self.open(source, options) as raster:
+            return self.detect_in(raster, options, progress)
 
-    def prepare(self, source: ImageSource) -> Prepared:
-        """Any thread may call this."""
-        image = read_image(source, self.bands)
-        scaled = fit_long_side(image, self.imgsz)
-        height, width, _ = scaled.shape
-        padded = np.full((*self.padded_size(image.size)[::-1], 4), PADDING, np.uint8)
-        padded[:height, :width] = scaled
-        return Prepared(padded, image.size, (width, height))
+    def detect_in(
+        self, raster: Raster, options: Options, progress: Progress | None = None
+    ) -> Detections:
+        if self.is_scene(raster, options):
+            return self.detect_scene(raster, options, progress)
+        return self.detect([self.prepare(raster)], options)[0]
 
-    def padded_size(self, source_size: tuple[int, int]) -> tuple[int, ...]:
-        return tuple(map(self.model.padded, fitted_size(source_size, self.imgsz)))
+    def bands_for(self, options: Options) -> Bands:
+        """One band may stand for all three colours."""
+        bands, count = bands_named(options.bands) or self.bands, len(self.bands)
+        if bands == ALL:
+            return ALL
+        if len(bands) not in (count, 1 if count == 3 else count):
+            raise ValueError(f"The model reads {count} bands, not the {len(bands)} that are given.")
+        return bands * (count // len(bands))
 
-    def batch_of(self, images: Sequence[Prepared]) -> Tensor:
-        """The model's input, from images of one padded size."""
-        pixels = torch.from_numpy(np.stack([image.pixels for image in images])).to(self.device)
-        low, high = self.scaling.to(self.device).unbind(1)
-        scaled = pixels[..., : len(self.bands)].float().sub_(low).div_(high - low)
-        return scaled.permute(0, 3, 1, 2)
+    def open(self, source: ImageSource, options: Options, window: Window | None = None) -> Raster:
+        limits = limits_named(options.value_range)
+        raster = Raster(source, self.bands_for(options), self.weights.scaling, limits, window)
+        if raster.bands != len(self.bands):
+            raise ValueError(
+                f"{raster.source.name} has {raster.bands} bands, and the model reads "
+                f"{len(self.bands)}."
+            )
+        return raster
 
-    @torch.no_grad()
-    def detect(
-        self, images: Sequence[Prepared], conf: float, iou: float | None = None
-    ) -> list[Detections]:
-        """For images of one padded size, as one batch."""
-        return [
-            found for found, _ in self.select(self.model(self.batch_of(images)), images, conf, iou)
-        ]
+    def framing_for(self, options: Options) -> Framing:
+        return replace(self.weights.framing, imgsz=self.imgsz).at(options.scale)
+
+    def is_scene(self, raster: Raster, options: Options) -> bool:
+        return self.framing_for(options).is_scene(raster.size)
+
+    def prepare(self, raster: Raster) -> Prepared:
+        """The whole image. It has no pixels if the file marks all of them as empty."""
+        pixels = read_resized(raster, fitted_size(raster.size, self.imgsz))
+        is_empty = raster.choice.may_be_empty and _is_flat(pixels.permute(1, 2, 0).numpy())
+        return Prepared(pixels[:, :0] if is_empty else pixels, raster.size)
+
+    def padded_size(self, image: Prepared) -> tuple[int, ...]:
+        """Height and width."""
+        return tuple(map(self.model.padded, image.pixels.shape[1:]))
+
+    def detect(self, images: Sequence[Prepared], options: Options) -> list[Detections]:
+        found, alike = (
+            [Detections.of(torch.empty(0, 6), self.names)] * len(images),
+            defaultdict(list),
+        )
+        for index, image in enumerate(images):
+            if image.pixels.numel():
+                alike[self.padded_size(image)].append(index)
+        for size, indices in alike.items():
+            batch = [images[index] for index in indices]
+            candidates = self.folded.candidates([x.pixels for x in batch], size, options.conf)
+            for index, (own, _) in zip(
+                indices, self.select(candidates, batch, options), strict=True
+            ):
+                found[index] = own
+        return found
 
     def select(
-        self, outputs: Tensor, images: Sequence[Prepared], conf: float, iou: float | None = None
+        self, candidates: Candidates, images: Sequence[Prepared], options: Options
     ) -> list[tuple[Detections, Tensor]]:
-        """The detections in each image's output, and the anchor that each comes from."""
-        iou = self.model.NMS_IOU if iou is None else iou
-        if not (0 <= conf <= 1 and 0 <= iou <= 1):
-            raise ValueError(f"conf and iou must be between 0 and 1, not {conf} and {iou}.")
-        if not outputs.isfinite().all():
-            raise ValueError("The model's outputs are not finite, so its weights are damaged.")
-        scores, labels = outputs[:, 4:].max(1)
-        owners, anchors = (scores > conf).nonzero().unbind(1)
-        scores, labels = scores[owners, anchors], labels[owners, anchors]
-        centres, sizes = outputs[owners, :4, anchors].chunk(2, dim=1)
-        extents = outputs.new_tensor([(i.source_size * 2, i.scaled_size * 2) for i in images])
-        limits, scaled = extents[owners].unbind(1)
-        boxes = torch.cat([centres - sizes / 2, centres + sizes / 2], dim=1)
-        boxes = (boxes * (limits / scaled)).clamp(min=0).minimum(limits)
-        kept = nms(boxes, scores, owners * len(self.names) + labels, iou)
+        """Each image's detections, and the anchor that each comes from."""
+        rows, owners, anchors = candidates
+        if not rows.isfinite().all():
+            raise FloatingPointError(
+                "The model's outputs are not finite. Its weights are damaged"
+                + ("." if self.dtype is not torch.float16 else ", or it needs --precision float32.")
+            )
+        sizes = [(x.source_size * 2, tuple(x.pixels.shape[:0:-1]) * 2) for x in images]
+        limits, scaled = rows.new_tensor(sizes)[owners].unbind(1)
+        rows[:, :4] = boxes = (rows[:, :4] * (limits / scaled)).clamp(min=0).minimum(limits)
+        labels = owners * len(self.names) + rows[:, LABEL].long()
+        kept = nms(boxes, rows[:, SCORE], labels, self._iou(options))
         kept = kept[(boxes[kept, 2:] > boxes[kept, :2]).all(1)]
         owners, order = owners[kept].cpu().sort(stable=True)
         counts = owners.bincount(minlength=len(images)).tolist()
-        parts = (t[kept].cpu()[order].split(counts) for t in (boxes, scores, labels, anchors))
-        return [(Detections(b, s, c, self.names), a) for b, s, c, a in zip(*parts, strict=True)]
+        parts = (t[kept].cpu()[order].split(counts) for t in (rows, anchors))
+        return [(Detections.of(own, self.names), a) for own, a in zip(*parts, strict=True)]
+
+    def detect_each(
+        self,
+        load: Callable[[Item], tuple[Other, Prepared | None]],
+        items: Iterable[Item],
+        count: int,
+        options: Options,
+    ) -> Iterator[tuple[Other, Detections | None]]:
+        """In order, what `load` gives for each of `count` items, with any image's detections.
+
+        Threads call `load`. On a CPU, each also detects in what it has loaded.
+        """
+
+        def finish(loaded: Sequence[tuple[Other, Prepared | None]]) -> list[Any]:
+            found = iter(self.detect([image for _, image in loaded if image], options))
+            return [(other, image and next(found)) for other, image in loaded]
+
+        self.folded  # noqa: B018, which threads would otherwise race to make
+        if self.device.type == "cpu":
+            yield from map_in_lanes(lambda item: finish([load(item)])[0], items, count)
+            return
+        loaded = map_ahead(load, items, torch.get_num_threads(), 2 * GPU_GROUP)
+        while group := list(islice(loaded, GPU_GROUP)):
+            yield from finish(group)
+
+    def detect_scene(
+        self, raster: Raster, options: Options, progress: Progress | None = None
+    ) -> Detections:
+        grid = Grid(raster.size, self.framing_for(options), options.overlap)
+        load, tables = partial(_prepare_tile, grid, raster.bands), [np.empty((0, 7), np.float32)]
+        with closing(read_tiles(raster, grid)) as parts:
+            for done, (tile, found) in enumerate(
+                self.detect_each(load, parts, len(grid), options), 1
+            ):
+                if found:
+                    columns = found.boxes, found.scores, found.labels, np.full(len(found), tile)
+                    tables.append(np.column_stack(columns))
+                if progress:
+                    progress(done, len(grid))
+        table = np.concatenate(tables, dtype=np.float64)
+        rows, tiles = table[:, :6], table[:, 6].astype(np.int64)
+        rows[:, :4] += grid.boxes(tiles)[:, [0, 1, 0, 1]]
+        merged = torch.from_numpy(merge_tiles(rows, tiles, grid)).float()
+        merged[:, :4] = boxes = (merged[:, :4] * grid.reduction).minimum(
+            merged.new_tensor(raster.size * 2)
+        )
+        kept = nms(boxes, merged[:, SCORE], merged[:, LABEL], self._iou(options))
+        return Detections.of(merged[kept[(boxes[kept, 2:] > boxes[kept, :2]).all(1)]], self.names)
+
+    def _iou(self, options: Options) -> float:
+        return self.model.NMS_IOU if options.iou is None else options.iou
 
 
-def load(weights: StrPath, device: str | int | torch.device | None = None) -> Detector:
-    """Open a weights file, on a GPU if there is one."""
+def _prepare_tile(
+    grid: Grid, bands: int, tile: tuple[int, list[np.ndarray]]
+) -> tuple[int, Prepared | None]:
+    """A tile of one colour, as an empty one is, shows nothing."""
+    number, parts = tile
+    if _is_flat(pixels := np.concatenate(parts)):
+        return number, None
+    return number, Prepared(
+        resized(pixels, bands, grid.scaled_tile), (pixels.shape[1], len(pixels))
+    )
+
+
+def _is_flat(pixels: np.ndarray) -> bool:
+    return all((part == pixels[0, 0]).all() for part in (pixels[::32, ::32], pixels))
+
+
+def load(
+    weights: StrPath, device: str | int | torch.device | None = None, precision: str = "auto"
+) -> Detector:
+    """Open a weights file, on a GPU if there is one.
+
+    `precision` is "float32", "bfloat16" or "float16". "auto" is the fastest on this hardware.
+    """
     loaded = load_weights(weights)
     loaded.model.place(resolve_device(device))
-    return Detector(loaded)
+    return Detector(loaded, precision)

@@ -1,7 +1,8 @@
 """Grad-CAM (Selvaraju et al., 2017): where a layer's maps speak for what a detector found."""
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
@@ -11,11 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rsfast.data.images import ImageSource
-from rsfast.inference.detector import Detections, Detector
+from rsfast.data.rasters import Raster
+from rsfast.data.resizing import fitted_size, padded_batch, read_resized
+from rsfast.inference.detections import Detections, Options
+from rsfast.inference.detector import Detector, Prepared
+from rsfast.inference.folding.model import candidates_in
 from rsfast.models import DetectionModel
 from rsfast.names import plain_name
 from rsfast.ops.backend import current_backend, use_backend
+from rsfast.ops.decoding import candidates_of
 
+MOST_PIXELS = 180_000_000
 HEAD = "head"  # its results are no maps, so it stands for the maps that it reads
 
 
@@ -27,7 +34,7 @@ class Explanation:
 
 def explain(
     detector: Detector,
-    source: ImageSource,
+    source: ImageSource | Raster,
     layer: str = HEAD,
     *,
     name: str | None = None,
@@ -36,23 +43,41 @@ def explain(
     """The heat map of a layer, for the summed log-odds of what scores above `conf`.
 
     `layer` is a name from `named_modules()`. With a class's `name`, only that class counts. Where
-    nothing scores above `conf`, the best box is explained.
+    nothing scores above `conf`, the best box is explained. A scene is resized whole.
     """
-    model, image = detector.model, detector.prepare(source)
+    model, options = detector.model, Options(conf)
+    with (
+        nullcontext(source)
+        if isinstance(source, Raster)
+        else detector.open(source, options) as raster
+    ):
+        if math.prod(raster.size) > MOST_PIXELS:
+            raise ValueError(f"{raster.source.name} is too large for a heat map. Cut out a part.")
+        image = Prepared(
+            read_resized(raster, fitted_size(raster.size, detector.imgsz)), raster.size
+        )
     labels = _labels(detector, name)
+
+    def select(output: Tensor, conf: float) -> tuple[Detections, Tensor]:
+        return detector.select(candidates_in(candidates_of(output), conf), [image], options)[0]
+
     # A hook sends its layer to the reference, which "fused" would refuse.
     backend = "reference" if current_backend() == "reference" else "auto"
     with torch.inference_mode(False), torch.enable_grad(), use_backend(backend):
-        pixels = detector.batch_of([image]).requires_grad_()
+        pixels = (
+            padded_batch([image.pixels], detector.padded_size(image))
+            .to(detector.device)
+            .requires_grad_()
+        )
         with _watching(model, layer) as maps:
             predictions = model.predictions(pixels)
         output = predictions.decode().detach().cpu()
-        [(found, anchors)] = detector.select(output, [image], conf)
+        found, anchors = select(output, conf)
         chosen = torch.isin(found.labels, labels)
         if not chosen.any():
             others = ~torch.isin(torch.arange(len(detector.names)), labels)
             output[0, 4:][others] = -1
-            [(found, anchors)] = detector.select(output, [image], 0.0)
+            found, anchors = select(output, 0.0)
             chosen = torch.arange(len(found)) == 0
         found = Detections(
             found.boxes[chosen], found.scores[chosen], found.labels[chosen], found.names
@@ -65,7 +90,7 @@ def explain(
         # The sum where Grad-CAM has the mean, which puts maps of different sizes on one scale.
         weights = gradient.float().sum((2, 3), keepdim=True)
         heat += _resized((weights * x.detach()).sum((0, 1)).relu().cpu(), heat.shape)
-    heat = _resized(heat[: image.scaled_size[1], : image.scaled_size[0]], image.source_size[::-1])
+    heat = _resized(heat[: image.pixels.shape[1], : image.pixels.shape[2]], image.source_size[::-1])
     return Explanation(heat.div_(heat.max().clamp(min=1e-30)), found)
 
 

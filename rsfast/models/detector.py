@@ -1,7 +1,7 @@
 """What the trainer, the evaluator and the predictor ask of every detector."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -11,6 +11,8 @@ from rsfast.models.architecture import Architecture
 from rsfast.ops.checks import check_map
 
 SIZE_STEP, LARGEST_SIZE = 32, 8192
+
+Sizes = Sequence[Sequence[int]]  # the height and width of each level
 
 
 class DetectionModel(nn.Module, ABC):
@@ -28,8 +30,8 @@ class DetectionModel(nn.Module, ABC):
     NMS_IOU: ClassVar[float]
     HAS_BACKGROUND: ClassVar[bool]  # an output before those of the classes
 
-    # Takes the maps of `features`. Its result has `decode()` and `log_odds()`. Its
-    # `classes` has a branch for each map.
+    # Takes the maps of `features`. Its result has `decode()` and `log_odds()`. Its `boxes` and
+    # `classes` have a branch for each map, whose outputs its `anchored` puts together.
     head: nn.Module
 
     def __init__(self, architecture: Architecture) -> None:
@@ -87,7 +89,10 @@ class DetectionModel(nn.Module, ABC):
         return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def per_anchor(branches: Iterable[nn.Module], maps: Sequence[Tensor], width: int) -> Tensor:
-    """Each map through its branch, as (B, anchors, width): level by level and row by row."""
-    outputs = [branch(x).permute(0, 2, 3, 1) for branch, x in zip(branches, maps, strict=True)]
-    return torch.cat([y.unflatten(3, (-1, width)).flatten(1, 3) for y in outputs], dim=1)
+def per_anchor(head: Any, maps: Sequence[Tensor]) -> list[Tensor]:
+    """The box and the class logits, each (B, anchors, width): level by level and row by row."""
+    tables = []
+    for branches, width in zip((head.boxes, head.classes), head.widths, strict=True):
+        outputs = [branch(x).permute(0, 2, 3, 1) for branch, x in zip(branches, maps, strict=True)]
+        tables.append(torch.cat([y.unflatten(3, (-1, width)).flatten(1, 3) for y in outputs], 1))
+    return tables

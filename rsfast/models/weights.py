@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rsfast.bands import RGB, Bands
+from rsfast.bands import EIGHT_BITS, RGB, Bands, Scaling, numbered
 from rsfast.files import StrPath
+from rsfast.framing import SCALES, Framing
 from rsfast.models import DetectionModel, create_model
 from rsfast.models.detector import LARGEST_SIZE
 from rsfast.models.pickles import is_torch_file
@@ -18,31 +19,39 @@ from rsfast.models.stored import reading_stored, write_stored
 from rsfast.models.ultralytics_checkpoints import read_checkpoint
 from rsfast.names import positions_of
 
-# Format 2 lacks the bands and scaling, which then are 8-bit RGB, and the checksum. Format 1 also
-# lacks the architecture's backbone and loss, which then are the name's.
-KEY, FORMAT_VERSION = "rsfast", 3
-EIGHT_BITS = (0.0, 255.0)
+# Format 3 lacks the framing, which then is the usual one. Format 2 also lacks the checksum, and the
+# bands and scaling, which then are 8-bit RGB. Format 1 also lacks the architecture's backbone and
+# loss, which then are the name's.
+KEY, FORMAT_VERSION = "rsfast", 4
 
 
 @dataclass(frozen=True)
 class Weights:
     model: DetectionModel
     names: tuple[str, ...]  # of the classes
-    imgsz: int  # the long side that images are resized to
+    imgsz: int  # the long side that images are resized to, and a tile's side
     bands: Bands = ()  # by default red, green and blue, or else numbered
-    scaling: tuple[tuple[float, float], ...] = ()  # each band's values that become 0 and 1
+    scaling: Scaling = ()  # of images with more than 8 bits a band
+    scale: float = 1.0  # this and the next are Framing's
+    fits_up_to: float | None = None
 
     def __post_init__(self) -> None:
         count = self.model.architecture.in_channels
-        usual = RGB if count == len(RGB) else tuple(f"band {i + 1}" for i in range(count))
+        usual = RGB if count == len(RGB) else numbered(range(1, count + 1))
         object.__setattr__(self, "bands", self.bands or usual)
         object.__setattr__(self, "scaling", self.scaling or (EIGHT_BITS,) * count)
+        if self.fits_up_to is None:
+            object.__setattr__(self, "fits_up_to", Framing.usual(self.imgsz).fits_up_to)
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.imgsz, self.scale, self.fits_up_to or 0)
 
     def description(self) -> dict[str, Any]:
         return {
             "format": FORMAT_VERSION,
             "architecture": asdict(self.model.architecture),
-            **{key: getattr(self, key) for key in ("names", "imgsz", "bands", "scaling")},
+            **{field.name: getattr(self, field.name) for field in fields(self)[1:]},
         }
 
 
@@ -67,7 +76,10 @@ def described(description: dict[str, Any], tensors: Mapping[str, Tensor]) -> Wei
     bands, count = tuple(description.get("bands", ())), model.architecture.in_channels
     scaling = tuple((float(low), float(high)) for low, high in description.get("scaling", ()))
     names, imgsz = tuple(description["names"]), description["imgsz"]
-    weights = Weights(model.float(), names, imgsz, bands, scaling)
+    framing = {key: description[key] for key in ("scale", "fits_up_to") if key in description}
+    weights = Weights(model.float(), names, imgsz, bands, scaling, **framing)
+    if not (SCALES[0] <= weights.scale <= SCALES[1] and weights.framing.fits_up_to >= 0):
+        raise ValueError("its scale is out of range")
     if len(names) != model.architecture.num_classes or imgsz not in range(1, LARGEST_SIZE + 1):
         raise ValueError("its class names or image size do not fit the model")
     if not all(isinstance(text, str) for text in names + bands):

@@ -39,6 +39,20 @@ def training_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 
+def dtype_named(precision: str) -> torch.dtype | None:
+    """None for "auto"."""
+    if precision not in ("auto", *DTYPES):
+        raise ValueError(f"precision must be auto, {', '.join(DTYPES)}, not {precision!r}.")
+    return DTYPES.get(precision)
+
+
+def inference_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """Without gradients, a GPU can do with float16's range, and gains its three more bits."""
+    usual = training_dtype(device)
+    is_narrow_gpu = device.type == "cuda" and usual is not torch.float32
+    return dtype_named(precision) or (torch.float16 if is_narrow_gpu else usual)
+
+
 def staged(array: np.ndarray, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A copy on the host, from which `device` can read without making the host wait."""
     tensor = torch.empty(array.shape, dtype=dtype, pin_memory=device.type == "cuda")

@@ -43,6 +43,16 @@ def rounded(value, dtype: tl.constexpr):
 
 
 @triton.jit
+def product(a, b, total, PRECISION: tl.constexpr):
+    """total + a b, in the precision of b."""
+    if a.dtype != b.dtype:
+        a = rounded(a, b.dtype)
+    if INTERPRETED:  # it cannot multiply bfloat16
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
 def store_float(pointer, value, mask):
     tl.store(pointer, rounded(value, pointer.dtype.element_ty), mask=mask)
 

@@ -7,13 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from rsfast.evaluation import Metrics
+from rsfast.framing import FIT
 from rsfast.models.stored import reading_stored, write_stored
 from rsfast.models.weights import Weights, described
 from rsfast.training.history import Epoch
 from rsfast.training.settings import Settings
 from rsfast.training.trainer import AVERAGE, part_of
 
-KEY, FORMAT_VERSION = "rsfast-run", 1
+# Format 1 lacks the scale and the range. Its runs resized every image whole.
+KEY, FORMAT_VERSION = "rsfast-run", 2
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Checkpoint:
 def read_checkpoint(path: Path) -> Checkpoint:
     with reading_stored(path, KEY, FORMAT_VERSION, "run") as (stored, tensors):
         return Checkpoint(
-            Settings(**stored["settings"]),
+            Settings(**{"scale": FIT} | stored["settings"]),
             stored["fingerprint"],
             stored["weights"],
             [Epoch(**row) for row in stored["history"]],

@@ -2,39 +2,16 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rsfast.ops.graphs import Capture
 from rsfast.training.gradients import Gradients
 
 FEWEST_ROWS, GROWTH = 1024, 4  # of the padded targets. Padding costs next to nothing.
 TOLERANCE = 0.02  # cuDNN's sums have no fixed order
-
-# Takes a function, and gives one that repeats its kernels and returns the same tensor.
-Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
-
-
-class CudaCapture:
-    """Its graphs share their memory: none runs while another's result is in use."""
-
-    def __init__(self) -> None:
-        self.pool: Any = None
-
-    def __call__(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        graph = torch.cuda.CUDAGraph()
-        # The decoding threads pin memory meanwhile, which the default mode forbids.
-        stream = torch.cuda.Stream()
-        with torch.cuda.graph(graph, self.pool, stream, capture_error_mode="thread_local"):
-            result = function()
-        self.pool = graph.pool()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
-        return replay
 
 
 class Recording(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
@@ -17,6 +17,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rsfast.evaluation import Metrics
 from rsfast.evaluation.report import write_report
 from rsfast.files import StrPath
+from rsfast.framing import Scale
 from rsfast.inference import load
 from rsfast.ops.devices import describe, resolve_device
 from rsfast.ops.tuning import keeping_freed_memory
@@ -48,7 +49,9 @@ def train(
     epochs: int | None = None,
     *,
     format: str | None = None,
-    bands: str | None = None,
+    bands: str | Sequence[int | str] | None = None,
+    value_range: str | Sequence[float] | None = None,
+    scale: Scale = None,
     split: str | None = None,
     val_split: str | None = None,
     weights: StrPath | None = None,
@@ -72,7 +75,9 @@ def train(
 ) -> TrainingResult:
     """Train a detector on a folder of labelled images, by default for 100 epochs in batches of 16.
 
-    `format`, `bands` and the two splits choose what is read. `weights` to start from are rsfast's,
+    `format`, `bands` and the two splits choose what is read. Deep values are scaled by
+    `value_range`, or by what the images show. Scenes are cropped at random, at their own resolution
+    or `scale` times that; "fit" resizes every image whole. `weights` to start from are rsfast's,
     or an Ultralytics checkpoint of YOLOv8n. `model` defaults to that of rsfast's weights, or else
     to "rs-featfusenet". `backbone` to `focus` are those of `create_model`. `imgsz` defaults to 640,
     or to 300 for ssd and fessd. `precision` defaults to the narrowest that the hardware has.
@@ -214,7 +219,13 @@ def _opening(session: Session, circumstances: dict[str, Any], folder: Path, resu
     start = f"Resuming after epoch {done}. " if done else "There is no finished epoch to resume. "
     return (
         f"{start if resume else ''}"
-        f"Training {session.settings.model} on {len(session.train)} images and validating on "
+        f"Training {session.settings.model} on {_counted(session)} and validating on "
         f"{len(session.val)}, in {circumstances['precision']} on {circumstances['device']}"
         f"{f', in each of {count} processes' if count > 1 else ''}. Results go to {folder}."
     )
+
+
+def _counted(session: Session) -> str:
+    pool = session.batches.pool
+    crops = f" ({pool.scenes.count:,} crops an epoch from {len(pool.scenes.cells)} of them)"
+    return f"{len(session.train)} images{crops if pool.scenes.count else ''}"

@@ -7,10 +7,14 @@ from statistics import fmean
 
 import torch
 
-from rsfast.bands import BAND_SETS, bands_named
+from rsfast.bands import Scaling, bands_named, limits_named, text_of
 from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
+from rsfast.data.crops import framing_for
 from rsfast.data.pool import CPU_BUDGET
+from rsfast.data.rasters import open_source
+from rsfast.data.rasters.choice import Choice
+from rsfast.data.rasters.scaling import scaling_of
 from rsfast.evaluation import Metrics, Validation
 from rsfast.inference import Detector
 from rsfast.models import DetectionModel
@@ -23,6 +27,8 @@ from rsfast.training.memory import check_room
 from rsfast.training.settings import Settings, fingerprint
 from rsfast.training.start import OPTIONS, initial_model
 from rsfast.training.trainer import Trainer
+
+IMAGES_FOR_SCALING = 100
 
 
 class Session:
@@ -51,12 +57,14 @@ class Session:
         self.settings = settings = self._decided(settings, model)
         imgsz, share = model.training_size(settings.imgsz), -(-settings.batch // processes.count)
         self.dtype = DTYPES.get(settings.precision) or training_dtype(device)
-        if device.type == "cpu":
-            check_room(model, min(share, len(self.train)), imgsz, self.dtype)
+        framing = framing_for(self.train, imgsz, settings.scale, on_map=data.format == "geo")
+        scaling = earlier.averaged().scaling if earlier else self._scaling(settings)
         self.batches = TrainingBatches(
-            *(self.train, imgsz, settings.batch, settings.seed, device, self.dtype),
-            *(cache_bytes, data.bands, processes),
+            *(self.train, framing, settings.batch, settings.seed, device, self.dtype),
+            *(cache_bytes, data.bands, processes, scaling),
         )
+        if device.type == "cpu":
+            check_room(model, min(share, self.batches.pool.count), imgsz, self.dtype)
         if settings.sync_bn:
             model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
         steps, graphs = settings.epochs * len(self.batches), graphs and not settings.sync_bn
@@ -65,7 +73,15 @@ class Session:
         self.best: Metrics | None = earlier.best if earlier else None
         if earlier:
             self.trainer.restore(earlier.tensors, len(self.history) * len(self.batches))
-        self.weights = Weights(self.trainer.average, data.names, imgsz, data.bands)
+        self.weights = Weights(
+            self.trainer.average,
+            data.names,
+            imgsz,
+            data.bands,
+            scaling,
+            framing.scale,
+            framing.fits_up_to,
+        )
         spare = (CPU_BUDGET if cache_bytes is None else cache_bytes) - self.batches.pool.host_bytes
         self.validate = Validation(Detector(self.weights), self.val, data.names, spare, processes)
 
@@ -114,12 +130,19 @@ class Session:
             tell(f"The images or labels in {settings.data} have changed since the run began.")
         return weights.model
 
+    def _scaling(self, settings: Settings) -> Scaling:
+        bands, deep = self.dataset.bands, [sample for sample in self.train if sample.deep]
+        if limits := limits_named(settings.value_range):
+            return (limits,) * len(bands)
+        chosen = deep[:: 1 + len(deep) // IMAGES_FOR_SCALING]
+        return scaling_of(Choice(open_source(sample.image, bands), bands) for sample in chosen)
+
     def _decided(self, settings: Settings, model: DetectionModel) -> Settings:
         built, data = model.architecture, self.dataset
         return replace(
             settings,
             format=data.format,
-            bands=next(name for name, bands in BAND_SETS.items() if bands == data.bands),
+            bands=settings.bands or text_of(data.bands),
             model=built.name,
             imgsz=model.training_size(settings.imgsz),
             **{key: getattr(built, key) for key in OPTIONS},

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from rsfast.bands import bands_named
+from rsfast.bands import bands_named, limits_named, text_of
 from rsfast.data import Sample
-from rsfast.ops.devices import DTYPES
+from rsfast.framing import scale_named
+from rsfast.ops.devices import dtype_named
 
 PATHS = ("data", "weights")
 
@@ -35,20 +36,21 @@ class Settings:
     precision: str = "auto"
     seed: int = 0
     sync_bn: bool = False
+    scale: float | str | None = None
+    value_range: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("epochs", 1), ("batch", 1), ("seed", 0)):
             if not least <= (value := getattr(self, name)) < 2**63:
                 raise ValueError(f"{name} must be at least {least}, not {value}.")
-        if self.precision not in ("auto", *DTYPES):
-            raise ValueError(
-                f"precision must be auto, {', '.join(DTYPES)}, not {self.precision!r}."
-            )
-        bands_named(self.bands)
+        dtype_named(self.precision)
 
 
 def given_settings(**options: Any) -> dict[str, Any]:
-    """Those that the caller set, with absolute paths."""
+    """Those that the caller set, with absolute paths, and each in the one form that is stored."""
+    bands, limits = bands_named(options["bands"]), limits_named(options["value_range"])
+    options["bands"], options["scale"] = bands and text_of(bands), scale_named(options["scale"])
+    options["value_range"] = limits and ",".join(map(str, limits))
     given = {key: value for key, value in options.items() if value is not None}
     return given | {key: os.path.abspath(given[key]) for key in PATHS if key in given}
 

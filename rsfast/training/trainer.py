@@ -12,9 +12,10 @@ from torch.nn.utils import parameters_to_vector
 
 from rsfast.models import DetectionModel
 from rsfast.ops.backend import current_backend
+from rsfast.ops.graphs import CudaCapture
 from rsfast.processes import ALONE, Processes
 from rsfast.training.gradients import Gradients
-from rsfast.training.graphs import CudaCapture, ReplayedGradients
+from rsfast.training.graphs import ReplayedGradients
 
 FINAL_SHARE, WEIGHT_DECAY, LARGEST_GRADIENT = 0.02, 0.02, 10.0
 STEPS_A_GPU_READ = 32  # reading the losses waits for the GPU, and leaves it idle

@@ -4,9 +4,15 @@ import io
 import json
 from functools import cache
 
+import numpy as np
+import rasterio
 from PIL import Image
+from rasterio.enums import ColorInterp
+from rasterio.transform import Affine
 
+from rsfast.bands import RGB
 from rsfast.data import open_dataset
+from rsfast.data.rasters import Raster
 
 SIZE = (200, 100)
 # Each image's (name, x1, y1, x2, y2). VEDAI and NWPU have numbers for their own names.
@@ -145,3 +151,28 @@ def contents(data, **options):
 
 def splits(dataset):
     return {name: [stem(s) for s in samples] for name, samples in dataset.splits.items()}
+
+
+def pixels_of(source, bands=RGB, *rest):
+    with Raster(source, bands, *rest) as raster:
+        return raster.read()[..., : raster.bands]
+
+
+UTM = {"crs": "EPSG:32633", "transform": Affine(0.5, 0, 400_000, 0, -0.5, 5_000_000)}
+
+
+def write_raster(path, pixels, *, tags=None, mask=None, descriptions=(), **options):
+    """From (H, W, bands), by default as a GeoTIFF in UTM."""
+    planes = np.atleast_3d(pixels).transpose(2, 0, 1)
+    shape = dict(zip(("count", "height", "width"), planes.shape, strict=True))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    options = {"driver": "GTiff", **UTM, **options}
+    with rasterio.open(path, "w", dtype=planes.dtype, **shape, **options) as file:
+        if tags:
+            file.colorinterp = [ColorInterp[name] for name in tags.split()]
+        file.write(planes)
+        if descriptions:
+            file.descriptions = descriptions
+        if mask is not None:
+            file.write_mask(mask)
+    return path

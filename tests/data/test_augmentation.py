@@ -53,10 +53,10 @@ def test_batches_depend_on_the_seed_and_the_epoch(scenes):
 @pytest.mark.parametrize(("slots", "fewest", "most"), [(0, 52, 52), (11, 35, 47), (20, 20, 20)])
 def test_the_cache_saves_decoding_and_changes_no_batch(scenes, monkeypatch, slots, fewest, most):
     """There are 20 images, and a window of 6, which each epoch first fills."""
-    monkeypatch.setattr(batches, "WINDOW_PIXELS", 0)
+    monkeypatch.setattr(batches, "WINDOW_BYTES", 0)
     monkeypatch.setattr(batches, "WINDOW_BATCHES", 2)
-    expected, paths, read = epochs(scenes, [1, 2], batch=3), [], pool.read_image
-    monkeypatch.setattr(pool, "read_image", lambda path, bands: (paths.append(path), read(path))[1])
+    expected, paths, read = epochs(scenes, [1, 2], batch=3), [], pool.read_resized
+    monkeypatch.setattr(pool, "read_resized", lambda *given: (paths.append(given), read(*given))[1])
     found = epochs(scenes, [1, 2], batch=3, cache_bytes=slots * 64 * 64 * 4)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert fewest <= len(paths) <= most
@@ -64,7 +64,7 @@ def test_the_cache_saves_decoding_and_changes_no_batch(scenes, monkeypatch, slot
 
 @pytest.mark.parametrize("window", [6, 20])
 def test_early_and_late_images_are_partners_equally_often(scenes, monkeypatch, window):
-    monkeypatch.setattr(batches, "WINDOW_PIXELS", window * 64 * 64)
+    monkeypatch.setattr(batches, "WINDOW_BYTES", window * 64 * 64 * 4)
     monkeypatch.setattr(batches, "WINDOW_BATCHES", 1)
     slots = []
 

@@ -6,8 +6,10 @@ import pytest
 from PIL import Image
 
 from rsfast.bands import INFRARED, RGB
-from rsfast.data.images import image_size, read_image
-from rsfast.data.resizing import fit_long_side
+from rsfast.data.images import image_size
+from rsfast.data.rasters import Raster
+from rsfast.data.resizing import fitted_size, read_resized
+from tests.data.helpers import pixels_of
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
 
@@ -23,15 +25,15 @@ def test_the_same_pixels_from_every_kind_of_source(tmp_path):
         Image.fromarray(PIXELS).save(tmp_path / f"a.{suffix}")
         sources += [tmp_path / f"a.{suffix}", str(tmp_path / f"a.{suffix}")]
     for source in sources:
-        assert np.array_equal(read_image(source), PIXELS)
+        assert np.array_equal(pixels_of(source), PIXELS)
 
 
-@pytest.mark.parametrize("shape", [(6, 10), (97, 64), (700, 451), (3, 9000), (1, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(6, 10), (97, 64), (700, 451), (3, 8000), (1, 1)], ids=str)
 def test_scaling_is_pillows(shape):
     image = Image.fromarray(
         np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
     )
-    found = fit_long_side(image, 64)[..., :3]
+    found = read_resized(Raster(image), fitted_size(image.size, 64)).permute(1, 2, 0).numpy()
     expected = image.resize(found.shape[1::-1], Image.Resampling.BILINEAR)
     assert max(found.shape) == 64
     np.testing.assert_allclose(found.astype(int), np.asarray(expected, int), rtol=0, atol=1)
@@ -39,7 +41,7 @@ def test_scaling_is_pillows(shape):
 
 def test_one_band_becomes_grey():
     for source in (PIXELS[..., 0], PIXELS[..., :1]):
-        assert np.array_equal(read_image(source), PIXELS[..., [0, 0, 0]])
+        assert np.array_equal(pixels_of(source), PIXELS[..., [0, 0, 0]])
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
@@ -48,8 +50,8 @@ def test_size_and_pixels_follow_the_exif_orientation(tmp_path, suffix):
     stored[:16, :16], exif[274] = 255, 6
     Image.fromarray(stored).save(path := tmp_path / f"a.{suffix}", exif=exif)
     assert image_size(path) == (32, 64)
-    assert np.abs(np.asarray(read_image(path), int) - np.rot90(stored, -1)).max() < 8
-    assert np.array_equal(read_image(read_image(path)), read_image(path))  # it is turned only once
+    assert np.abs(np.asarray(pixels_of(path), int) - np.rot90(stored, -1)).max() < 8
+    assert np.array_equal(pixels_of(Image.open(path)), pixels_of(path))
 
 
 def write_16_bit_colour_png(path):
@@ -70,22 +72,21 @@ def write_16_bit_colour_png(path):
     )
 
 
-def test_deep_pixels_are_refused_and_not_clipped(tmp_path):
+def test_deep_pixels_keep_their_low_bits(tmp_path):
     write_16_bit_colour_png(tmp_path / "colour.png")
-    Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 8).save(tmp_path / "grey.tif")
-    Image.fromarray(PIXELS[..., 0].astype(np.float32)).save(tmp_path / "float.tif")
-    for path in tmp_path.iterdir():
-        with pytest.raises(ValueError, match=f"{path.name}.*more than 8 bits"):
-            read_image(path)
-    with pytest.raises(ValueError, match="uint16"):
-        read_image(PIXELS.astype(np.uint16))
+    assert pixels_of(tmp_path / "colour.png", RGB, (), (0, 2550)).tolist() == [[[200, 90, 4]]]
+    grey = PIXELS[..., 0].astype(np.uint16) * 8
+    for name, values in {"a.tif": grey, "a.png": grey, "b.tif": grey.astype(np.float32)}.items():
+        Image.fromarray(values).save(tmp_path / name)
+        for source in (tmp_path / name, Image.fromarray(values), values):
+            assert np.array_equal(pixels_of(source, RGB, (), (0, 2040)), PIXELS[..., [0, 0, 0]])
 
 
 def test_a_truncated_file_is_named(tmp_path):
     Image.fromarray(PIXELS.repeat(20, 0).repeat(20, 1)).save(path := tmp_path / "cut.jpg")
     path.write_bytes(path.read_bytes()[:1500])
     with pytest.raises(ValueError, match=r"cut\.jpg.*truncated"):
-        read_image(path)
+        pixels_of(path)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "bmp", "webp"])
@@ -102,8 +103,8 @@ def test_the_header_alone_shows_a_truncated_file(tmp_path, suffix):
 def test_infrared_is_a_grey_image_or_a_fourth_band_and_never_made_from_colours():
     four = np.dstack([PIXELS, PIXELS[::-1, :, 0]])
     for source in (four, four[..., 3], four[..., [3, 3, 3]]):
-        assert np.array_equal(read_image(source, INFRARED), four[..., [3, 3, 3]])
-    assert np.array_equal(fit_long_side(read_image(four, RGB + INFRARED), 10), four)
+        assert np.array_equal(pixels_of(source, INFRARED), four[..., [3]])
+    assert np.array_equal(pixels_of(four, RGB + INFRARED), four)
     for bands in (INFRARED, RGB + INFRARED):
         with pytest.raises(ValueError, match="infrared"):
-            read_image(PIXELS, bands)
+            pixels_of(PIXELS, bands)

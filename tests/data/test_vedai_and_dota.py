@@ -9,9 +9,9 @@ from rsfast.bands import BAND_SETS, INFRARED
 from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
 from rsfast.data.conversion import convert
-from rsfast.data.images import read_image
 from rsfast.data.pool import ImagePool
-from tests.data.helpers import SCENES, contents, put, splits, write_dota, write_vedai
+from rsfast.framing import Framing
+from tests.data.helpers import SCENES, contents, pixels_of, put, splits, write_dota, write_vedai
 
 CPU = torch.device("cpu")
 
@@ -74,12 +74,10 @@ def test_real_vedai(nwpu, tmp_path):
     source = nwpu.parent / "vedai"
     both = open_dataset(source, bands=BAND_SETS["rgb+ir"])
     convert(both, "coco", tmp_path / "out")
-    colours, infrared = (
-        read_image(source / f"Vehicules512/00000000_{k}.png") for k in ("co", "ir")
-    )
+    colours, infrared = (pixels_of(source / f"Vehicules512/00000000_{k}.png") for k in ("co", "ir"))
     for sample in (*both.samples, *open_dataset(tmp_path / "out").samples):
-        pixels = np.asarray(read_image(sample.image, both.bands))
-        assert np.array_equal(pixels, np.dstack([colours, infrared.getchannel(0)]))
+        pixels = pixels_of(sample.image, both.bands)
+        assert np.array_equal(pixels, np.dstack([colours, infrared[..., 0]]))
         assert sample.boxes.tolist() == [[277, 498, 304, 511]]
 
     table = np.loadtxt(source / "annotation512.txt")
@@ -103,7 +101,7 @@ def test_dotas_quadrilaterals_and_difficult_objects(tmp_path):
     assert contents(dataset) == {"01": [("large-vehicle", 10, 1, 40, 30.5)]}
     assert dataset.samples[0].ignored.tolist() == [[0, 0, 90, 50, 1]]
 
-    pool = ImagePool(dataset.samples, 200, 1, CPU, 0, dataset.bands)
+    pool = ImagePool(dataset.samples, Framing.usual(200), 1, CPU, 0, dataset.bands)
     [[source]] = pool.load([[0]])
     red = pool.pixels[0, :, 0].view(200, 200)
     assert (len(source.rows), red[20, 20], red[40, 80], red[40, 100]) == (1, 128, 114, 128)

@@ -8,7 +8,7 @@ from PIL import Image
 
 from rsfast.data import open_dataset
 from rsfast.data.conversion import convert
-from rsfast.data.images import read_image
+from rsfast.data.rasters import Raster
 from tests.data.helpers import SCENES, contents, put, splits, voc_object, voc_text
 
 CAR = ("car", 10, 20, 30, 40)
@@ -120,7 +120,7 @@ def test_labels_follow_the_pixels_of_a_turned_jpeg(tmp_path, orientation, frame)
     pixels[16:48, 8:72], exif[274] = 255, orientation
     (root := tmp_path / "in").mkdir()
     Image.fromarray(pixels).save(root / "01.jpg", exif=exif)
-    upright = read_image(root / "01.jpg")
+    upright = Raster(root / "01.jpg").picture()
     white = upright.point(lambda value: 255 * (value > 128)).getbbox()
     box, size = (white, upright.size) if frame == "upright" else ((8, 16, 72, 48), (208, 96))
     put(root / "01.xml", voc_text([("car", *box)], size))

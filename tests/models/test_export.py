@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import rsfast
+from rsfast.inference import Detector
 from rsfast.models.architecture import HOSTS
+from rsfast.models.weights import Weights
 from tests.models.helpers import random_targets
 
 MODELS = [
@@ -37,6 +39,17 @@ def test_onnx(name, options, dynamo, tmp_path):
         (found,) = session.run(None, {"x": images.numpy()})
         with torch.no_grad():
             torch.testing.assert_close(torch.from_numpy(found), model(images), rtol=1e-3, atol=1e-4)
+
+
+def test_export(name, options, tmp_path):
+    """It checks itself on two more sizes, and raises if ONNX Runtime differs."""
+    pytest.importorskip("onnxruntime")
+    model = rsfast.create_model(name, 2, **options)
+    for key, parameter in model.named_parameters():
+        if key.endswith(("gamma", "proj.weight")):
+            parameter.data.normal_(0, 0.1)
+    detector = Detector(Weights(model, ("a", "b"), model.IMGSZ))
+    assert rsfast.export(detector, tmp_path / "m.onnx") < 1e-4
 
 
 def test_compile(name, options):

@@ -7,6 +7,8 @@ from PIL import Image
 
 import rsfast
 from rsfast.data import Sample, open_dataset
+from rsfast.data.rasters import Raster
+from rsfast.data.resizing import padded_batch
 from rsfast.evaluation import Validation
 from rsfast.inference import Detector
 from rsfast.models import MODEL_NAMES
@@ -58,7 +60,9 @@ def test_overfits(nwpu, tmp_path, name, options):
     )
     trainer = Trainer(model, STEPS, torch.float32)
     detector = Detector(Weights(trainer.average, dataset.names, side))
-    images = detector.batch_of([detector.prepare(sample.image) for sample in samples])
+    images = padded_batch(
+        [detector.prepare(Raster(s.image)).pixels for s in samples], (side, side)
+    ).to(device)
     rows = [
         [i, *row] for i, s in enumerate(samples) for row in np.column_stack([s.labels, s.boxes])
     ]

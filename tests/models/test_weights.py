@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 import rsfast
+from rsfast.inference.detections import Options
 from rsfast.models.weights import Weights, copy_fitting_tensors, load_weights, save_weights
 
 # Files of each format version: their metadata, their tensors' names and shapes, and their output.
@@ -46,7 +47,8 @@ def test_every_format_version_opens_and_gives_its_output(tmp_path, stored):
     detector = rsfast.load(tmp_path / "old.safetensors", "cpu")
     assert (detector.names, detector.imgsz) == (("ship", "storage tank"), 320)
     assert list(detector.bands) == record.get("bands", ["red", "green", "blue"])
-    assert detector.scaling.tolist() == record.get("scaling", [[0, 255]] * 3)
+    assert list(map(list, detector.weights.scaling)) == record.get("scaling", [[0, 255]] * 3)
+    assert [detector.weights.scale, detector.weights.fits_up_to] == record.get("framing", [1, 2048])
     torch.testing.assert_close(
         probe(detector.model), torch.tensor(record["output"]), rtol=1e-4, atol=1e-4
     )
@@ -147,8 +149,8 @@ def test_the_stored_scaling_is_applied(saved):
     model, path = saved
     save_weights(Weights(model, ("a", "b"), 32, scaling=((0, 255), (50, 150), (0, 100))), path)
     detector = rsfast.load(path)
-    pixels = detector.batch_of([detector.prepare(np.full((32, 32, 3), 100, np.uint8))])
-    assert pixels[0, :, 0, 0].tolist() == pytest.approx([100 / 255, 0.5, 1])
+    pixels = detector.open(np.full((32, 32, 3), 100, np.uint8), Options()).read()
+    assert pixels[0, 0].tolist() == [100, 128, 255]
 
 
 def test_weights_that_are_not_finite_are_never_saved(saved):

@@ -23,6 +23,7 @@ from rsfast.diagnostics.cases import FORMATS, PfemGate, laid_out
 from rsfast.nn import EMA
 from rsfast.ops import attention, kernels, norm_act
 from rsfast.ops.devices import DTYPES
+from rsfast.ops.folded import Addends, Filter, Footprint, Gate, launchers
 from rsfast.ops.triton_common import probe
 
 
@@ -74,6 +75,29 @@ def model_shapes(dtype):
         run_attention(1444, 1, 16, 128, dtype)  # SAM on ResNet-18
         run_attention(400, 4, 128, 128, dtype)  # ESHA at 512 channels
         run_ema((2, 512, 20, 20), 32, dtype, "channels-last")
+
+
+def folded_model(dtype):
+    folded = rsfast.for_inference(rsfast.create_model("rs-featfusenet"), dtype)
+    folded(torch.empty(1, 3, 640, 640))
+    folded(torch.empty(8, 3, 640, 640))
+
+
+def folded_layers(dtype):
+    """One launch of each kind."""
+    for inputs, outputs, side, groups in [(3, 16, 64, 1), (128, 128, 200, 1), (24, 24, 9, 24)]:
+        x, y = (
+            torch.empty(1, side, side, n, dtype=dtype).permute(0, 3, 1, 2)
+            for n in (inputs, outputs)
+        )
+        weights = torch.empty(outputs, inputs // groups, 3, 3), torch.empty(outputs)
+        filter, gains = (
+            Filter(*weights, Footprint(3, 3, 1, 1, 1), groups, "silu", dtype),
+            torch.empty(1, outputs),
+        )
+        launchers(x).convolve(x, filter, Addends(y, gains, y), None, y)
+    launchers(x).max_pool(x, Footprint(5, 5, 1, 2, 2), y)
+    launchers(x).gate_gains(x, Gate(*[gains] * 4), gains)
 
 
 def unusual_shapes(dtype):

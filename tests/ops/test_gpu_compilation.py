@@ -42,6 +42,22 @@ def test_model_shapes_fit_without_spills_or_tf32(capability, dtype):
     ] == []
 
 
+@pytest.mark.parametrize(
+    ("job", "capability", "dtype"),
+    [
+        ("folded_layers", 86, "float16"),
+        *(
+            pytest.param("folded_model", *pair, marks=pytest.mark.slow)
+            for pair in [(80, "bfloat16"), (86, "float16"), (90, "float16"), (90, "float32")]
+        ),
+    ],
+)
+def test_a_folded_models_kernels_fit_without_spills(job, capability, dtype):
+    found = compile_for_gpus(job, capability, dtype)
+    assert len({k["kernel"] for k in found if "folded" in k["kernel"]}) >= 4
+    assert [k for k in found if k["shared"] > SHARED_MEMORY[capability] or k["stack"]] == []
+
+
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
 def test_unusual_shapes_fit_the_smallest_shared_memory(dtype):
     found = compile_for_gpus("unusual_shapes", 86, dtype)

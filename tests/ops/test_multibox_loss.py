@@ -21,7 +21,7 @@ from tests.models.helpers import random_targets
 from tests.ops.helpers import Call, assert_accurate, assert_same_results, every_dtype
 
 EXTENT, SIZES = (104, 88), [(11, 13), (6, 7), (3, 4), (2, 2), (1, 1), (1, 1)]
-PRIORS = Head([1] * 6, 1).priors([torch.empty(0, 0, *size) for size in SIZES], torch.float32)
+PRIORS = Head([1] * 6, 1).priors(SIZES, torch.float32)
 FOCAL, MINED = (2.0, None), (0.0, 3)
 both_forms = pytest.mark.parametrize("form", [FOCAL, MINED], ids=["focal", "mined"])
 both_backends = pytest.mark.parametrize("backend", ["fused", "reference"])

@@ -54,3 +54,18 @@ def test_the_cuda_kernel_on_emulated_warps(tmp_path):
     )
     assert [i for i, verdict in enumerate(found) if verdict == "1"] == kept.tolist()
     assert 30 < len(kept) < 120
+
+
+@pytest.mark.parametrize("build", kernels.instruction_sets())
+@pytest.mark.parametrize("threshold", [-0.1, 0.0, 0.4])
+def test_the_tree_gives_the_definitions_result_on_odd_boxes(build, threshold):
+    sides = 10 ** (torch.rand(900, 2) * 4 - 1)
+    boxes = torch.rand(900, 2).repeat(1, 2) * 3000 + torch.cat([-sides, sides], dim=1)
+    boxes[:20, 2] = boxes[:20, 0]
+    boxes[20:40] = boxes[20:40, [2, 3, 0, 1]]
+    boxes[40:44] += torch.diag(torch.tensor([torch.nan, -torch.inf, torch.inf, 1e30]))
+    arguments = boxes, torch.rand(900), torch.randint(2, (900,)), threshold
+    with rsfast.use_backend("reference"):
+        expected = nms(*arguments)
+    with rsfast.use_backend("fused"), kernels.use_instruction_set(build):
+        assert nms(*arguments).tolist() == expected.tolist()

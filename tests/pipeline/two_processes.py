@@ -53,7 +53,7 @@ def main(data, folder, name):
 
     def watched(session, on_step):
         epoch = run_epoch(session, on_step)
-        seen["state"], seen["own batches"] = session.trainer.snapshot(), session.validate.batches
+        seen["state"], seen["own images"] = session.trainer.snapshot(), session.validate.images
         alone = Validation(session.validate.detector, session.val, session.dataset.names)
         seen["metrics"] = session.validate(), alone()
         return epoch

@@ -10,14 +10,22 @@ from types import ModuleType
 
 from rsfast.bands import Bands
 from rsfast.data.dataset import Dataset
-from rsfast.data.formats import coco, dota, nwpu, vedai, voc, yolo
+from rsfast.data.formats import coco, dota, layers, nwpu, vedai, voc, yolo
 from rsfast.data.formats.collection import Collection
 from rsfast.data.formats.folder import Folder, is_for_labels
 from rsfast.data.formats.headers import Headers
 from rsfast.files import StrPath
 
 # In order of precedence, but for a data.yaml, which goes before all others.
-FORMATS = {"nwpu": nwpu, "vedai": vedai, "voc": voc, "coco": coco, "dota": dota, "yolo": yolo}
+FORMATS = {
+    "nwpu": nwpu,
+    "vedai": vedai,
+    "voc": voc,
+    "coco": coco,
+    "dota": dota,
+    "yolo": yolo,
+    "geo": layers,
+}
 CLIMBED = 3  # folders above labels that were named, in search of their images
 
 

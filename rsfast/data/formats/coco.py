@@ -1,6 +1,5 @@
 """COCO's JSON. Ids may be any numbers or strings, and classes are joined across files by name."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from rsfast.data.formats.boxes import Box, Label, enclosing
 from rsfast.data.formats.collection import Collection
 from rsfast.data.formats.folder import Folder, split_named
 from rsfast.data.formats.index import ImageIndex
-from rsfast.data.formats.text import LabelError, is_number, number, read_text
+from rsfast.data.formats.text import LabelError, is_number, number, parse_json, read_text
 
 LOOKS_FOR = "a JSON file with images, annotations and categories"
 LARGEST_FILE, SAMPLED_BYTES = 2 << 30, 1 << 16
@@ -41,11 +40,7 @@ def read(found: Collection, files: list[Path]) -> None:
 
 def _read_file(found: Collection, path: Path, images: ImageIndex) -> None:
     text = read_text(path, LARGEST_FILE)
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        cause, line = getattr(error, "msg", error), getattr(error, "lineno", None)
-        raise LabelError(f"is not sound JSON ({cause})", line) from None
+    document = parse_json(text)
     if "annotations" not in document and "images" in document:  # a test set's
         found.note(path, None, "left out, since it has no annotations")
         return

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from rsfast.bands import RGB, Bands
+from rsfast.bands import ALL, RGB, Bands, numbered
 from rsfast.data.dataset import MAIN_SPLITS, NO_REGIONS, Dataset, Sample
 from rsfast.data.formats.boxes import Label, Size, mended, overflow, scaled, turned
 from rsfast.data.formats.folder import Folder, split_named
 from rsfast.data.formats.headers import Headers
 from rsfast.data.formats.text import LabelError, lines, place
-from rsfast.data.images import TOO_DEEP, Header, files_for
+from rsfast.data.images import Header, files_for
+from rsfast.data.windows import Window
 from rsfast.names import plain_name
 
 MOST_BOXES, MOST_CLASSES = 200_000, 10_000  # in an image, and in all
@@ -43,6 +44,7 @@ class Collection:
         self._plain: dict[str, int] = {}
         self._sources: dict[Path, tuple[Path, int]] = {}
         self._rows: dict[Path, np.ndarray] = {}  # (N, 6) box, class and whether it is ignored
+        self._headers: dict[Path, Header] = {}
         self._doubtful: dict[tuple[Size, Size], list[Labelled]] = defaultdict(list)
 
     def note(self, path: Path, line: int | str | None, problem: str) -> None:
@@ -115,8 +117,7 @@ class Collection:
             self.problems.append(f"{cause}. It is left out")
             return
         header = cast(Header, headers[0])
-        if header.deep:
-            self.note(image, None, TOO_DEEP.rstrip("."))
+        self._headers[image] = header
         size = header.size
         if frame is FRACTIONS:
             labels = scaled(labels, *size)
@@ -194,7 +195,10 @@ class Collection:
         if key := self.order:
             order.sort(key=lambda number: key(self.names[number]))
         renumbered = np.argsort(order)
-        samples = {image: _sample(image, rows, renumbered) for image, rows in self._rows.items()}
+        samples = {
+            image: _sample(image, self._headers[image], rows, renumbered)
+            for image, rows in self._rows.items()
+        }
         self._note_overlaps()
         if "train" in self.splits and "val" in self.splits:
             self.splits.setdefault("trainval", self.splits["train"] | self.splits["val"])
@@ -204,7 +208,18 @@ class Collection:
         }
         names, root = tuple(self.names[number] for number in order), self.folder.root
         found = (list(samples.values()), splits, self.problems, self.errors)
-        return Dataset(root, format_name, names, *found, self.bands or RGB)
+        return Dataset(root, format_name, names, *found, self._bands())
+
+    def _bands(self) -> Bands:
+        if self.bands != ALL or not self._headers:
+            return self.bands or RGB
+        counts = {header.bands: image for image, header in self._headers.items()}
+        if len(counts) > 1:
+            cause = " and ".join(
+                f"{image} has {count}" for count, image in islice(counts.items(), 2)
+            )
+            raise ValueError(f"The images differ in their bands: {cause}. List those to use.")
+        return numbered(range(1, next(iter(counts)) + 1))
 
     def _mended(
         self, source: Path, labels: Sequence[Label], size: Size, number_of: Callable[[str], int]
@@ -264,9 +279,12 @@ def _disagreement(image: Path, frame: Size, size: Size) -> str:
     )
 
 
-def _sample(image: Path, rows: np.ndarray, renumbered: np.ndarray) -> Sample:
-    labels = renumbered[rows[:, 4].astype(np.int64)]
+def _sample(image: Path, header: Header, rows: np.ndarray, renumbered: np.ndarray) -> Sample:
+    labels, facts = (
+        renumbered[rows[:, 4].astype(np.int64)],
+        (Window(0, 0, *header.size), header.deep),
+    )
     if not (ignored := rows[:, 5] > 0).any():
-        return Sample(image, rows[:, :4], labels)
+        return Sample(image, rows[:, :4], labels, NO_REGIONS, *facts)
     regions = np.column_stack([rows[ignored, :4], labels[ignored]])
-    return Sample(image, rows[~ignored, :4], labels[~ignored], regions)
+    return Sample(image, rows[~ignored, :4], labels[~ignored], regions, *facts)

@@ -1,12 +1,14 @@
 """Lines, fields and numbers, as editors and spreadsheets save them."""
 
 import io
+import json
 import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 LARGEST_FILE = 64 << 20  # bytes; about two million boxes
 
@@ -24,7 +26,9 @@ class LabelError(ValueError):
 
 
 def place(path: Path, line: int | str | None) -> str:
-    return f"{path}" if line is None else f"{path}, line {line}"
+    if line is None:
+        return str(path)
+    return f"{path}, line {line}" if str(line)[0].isdigit() else f"{path}, {line}"
 
 
 def read_bytes(path: Path, limit: int = LARGEST_FILE) -> bytes:
@@ -39,6 +43,14 @@ def read_text(path: Path, limit: int = LARGEST_FILE) -> str:
         return io.TextIOWrapper(io.BytesIO(read_bytes(path, limit)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise LabelError(f"is not UTF-8 text ({error}). Save it as UTF-8") from None
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause, line = getattr(error, "msg", error), getattr(error, "lineno", None)
+        raise LabelError(f"is not sound JSON ({cause})", line) from None
 
 
 def lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rsfast.models.detector import per_anchor
+from rsfast.models.detector import Sizes, per_anchor
 from rsfast.nn.blocks import Conv
 from rsfast.ops.multibox_loss.predictions import PriorPredictions
 
@@ -49,7 +49,7 @@ class Head(nn.Module):
     def __init__(self, widths: Sequence[int], num_classes: int) -> None:
         super().__init__()
         sizes = [prior_sizes(index) for index in range(len(LEVELS))]
-        self.counts, self.width = [len(level) for level in sizes], 1 + num_classes
+        self.counts, self.widths = [len(level) for level in sizes], (4, 1 + num_classes)
         table = [[round(side * UNITS) for side in size] for level in sizes for size in level]
         self.register_buffer("sizes", torch.tensor(table))
         odds = num_classes * (1 - OBJECT_CHANCE) / OBJECT_CHANCE
@@ -59,18 +59,20 @@ class Head(nn.Module):
         )
 
     def forward(self, maps: Sequence[Tensor]) -> PriorPredictions:
-        offsets = per_anchor(self.boxes, maps, 4)
-        priors = self.priors(maps, torch.promote_types(offsets.dtype, torch.float32))
-        return PriorPredictions(offsets, per_anchor(self.classes, maps, self.width), priors)
+        boxes, classes = per_anchor(self, maps)
+        return self.anchored(boxes, classes, [x.shape[2:] for x in maps])
 
-    def priors(self, maps: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    def anchored(self, boxes: Tensor, classes: Tensor, sizes: Sizes) -> PriorPredictions:
+        priors = self.priors(sizes, torch.promote_types(boxes.dtype, torch.float32))
+        return PriorPredictions(boxes, classes, priors)
+
+    def priors(self, sizes: Sizes, dtype: torch.dtype) -> Tensor:
         """(priors, 4) x1, y1, x2, y2: level by level, row by row, then size by size."""
         halves = self.sizes.to(dtype) / (2 * UNITS)
         corners, found = torch.cat([-halves, halves], dim=1).split(self.counts), []
-        for (stride, first, _), around, x in zip(LEVELS, corners, maps, strict=True):
+        for (stride, first, _), around, size in zip(LEVELS, corners, sizes, strict=True):
             ys, xs = (
-                torch.arange(first, first + n * stride, stride, device=x.device)
-                for n in x.shape[2:]
+                torch.arange(first, first + n * stride, stride, device=halves.device) for n in size
             )
             rows, columns = torch.meshgrid(ys, xs, indexing="ij")
             centres = torch.stack([columns, rows] * 2, dim=2)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rsfast import ops
-from rsfast.models.detector import per_anchor
+from rsfast.models.detector import Sizes, per_anchor
 from rsfast.nn import ConvBNAct
 from rsfast.ops.detection_loss.predictions import BOX_WIDTH, Level, Predictions
 
@@ -23,7 +23,7 @@ class Head(nn.Module):
         class_width: int | None = None,
     ) -> None:
         super().__init__()
-        self.strides, self.num_classes = tuple(strides), num_classes
+        self.strides, self.widths = tuple(strides), (BOX_WIDTH, num_classes)
         class_width = class_width or max(widths[0], min(num_classes, 100))
         self.boxes = nn.ModuleList(_branch(width, BOX_WIDTH, BOX_WIDTH, 2.0) for width in widths)
         # The class bias expects five objects on each level of a 640 px image.
@@ -35,9 +35,12 @@ class Head(nn.Module):
         )
 
     def forward(self, maps: Sequence[Tensor]) -> Predictions:
-        levels = [Level(s, *x.shape[2:]) for s, x in zip(self.strides, maps, strict=True)]
-        box_logits = per_anchor(self.boxes, maps, BOX_WIDTH)
-        return Predictions(box_logits, per_anchor(self.classes, maps, self.num_classes), levels)
+        boxes, classes = per_anchor(self, maps)
+        return self.anchored(boxes, classes, [x.shape[2:] for x in maps])
+
+    def anchored(self, boxes: Tensor, classes: Tensor, sizes: Sizes) -> Predictions:
+        levels = [Level(s, *size) for s, size in zip(self.strides, sizes, strict=True)]
+        return Predictions(boxes, classes, levels)
 
 
 class Branch(nn.Sequential):

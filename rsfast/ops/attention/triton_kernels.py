@@ -8,7 +8,14 @@ its tiles. A program owns BLOCK tokens, and visits all the tokens STEP at a time
 import triton
 import triton.language as tl
 
-from rsfast.ops.triton_common import INTERPRETED, LOG2_E, load_float, rounded, span, store_float
+from rsfast.ops.triton_common import (
+    LOG2_E,
+    load_float,
+    product,
+    rounded,
+    span,
+    store_float,
+)
 
 
 @triton.jit
@@ -41,16 +48,6 @@ def load_tile(part, rows, tokens, width, WIDTH: tl.constexpr):
 def store_tile(part, rows, tokens, width, values):
     at, mask = tile_of(part, rows, tokens, width, values.shape[1])
     store_float(at, values, mask)
-
-
-@triton.jit
-def product(a, b, total, PRECISION: tl.constexpr):
-    """total + a b, in the precision of b."""
-    if a.dtype != b.dtype:
-        a = rounded(a, b.dtype)
-    if INTERPRETED:  # it cannot multiply bfloat16
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision=PRECISION)
 
 
 @triton.jit
