@@ -48,11 +48,12 @@ gpu-build:
 
 gpu-test: gpu-build
 	$(PYTHON) -m pytest -q -n auto --dist loadgroup tests/ops tests/integrations tests/pipeline \
-	  -k "cuda or test_gpu.py"
+	  tests/inference/test_for_inference.py --ignore tests/pipeline/test_scenes.py \
+	  -k "cuda or test_gpu.py or test_for_inference.py"
 
 # A recording counts a kernel's parameters by asking the driver for one too many.
 SANITIZER = compute-sanitizer --report-api-errors no --error-exitcode 1 --kernel-name regex=_kernel
-KERNEL_TESTS = $(PYTHON) -m pytest -q tests/ops -k "cuda and (test_accuracy or test_map_sizes)"
+KERNEL_TESTS = $(PYTHON) -m pytest -q tests/ops -k "cuda and (test_accuracy or test_map_sizes or test_folded.py)"
 gpu-sanitize: gpu-build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool memcheck $(KERNEL_TESTS)
 	$(SANITIZER) --tool racecheck $(KERNEL_TESTS)

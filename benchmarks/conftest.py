@@ -1,5 +1,6 @@
 """Each benchmark races one case against its peers. The ratios are printed at the end."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,9 @@ ROWS, RESULTS = pytest.StashKey[list](), pytest.StashKey[list]()
 
 def pytest_addoption(parser):
     parser.addoption("--device", default=None, help="default: a GPU if there is one")
+    parser.addoption(
+        "--weights", type=Path, help="a model trained on NWPU VHR-10, for the accuracy"
+    )
     parser.addoption("--report", type=Path, help="write the tables and the plot into this folder")
 
 
@@ -26,6 +30,13 @@ def pytest_configure(config):
 @pytest.fixture
 def device(request):
     return resolve_device(request.config.getoption("--device"))
+
+
+@pytest.fixture(scope="session")
+def nwpu():
+    if not os.environ.get("RSFAST_DATA"):
+        pytest.skip("set RSFAST_DATA to a folder that holds nwpu-vhr10")
+    return Path(os.environ["RSFAST_DATA"], "nwpu-vhr10")
 
 
 @pytest.fixture(autouse=True)

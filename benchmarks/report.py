@@ -95,6 +95,52 @@ class Scan(NamedTuple):
         }
 
 
+class Inference(NamedTuple):
+    """A cost beside a peer's, or beside a limit."""
+
+    work: str
+    unit: str
+    ours: float
+    theirs: float
+    peer: str
+    target: float | None = None
+
+    @property
+    def gain(self):
+        return self.theirs / self.ours
+
+    def cells(self):
+        cells = Result(*self).cells()
+        cells["Gain"] *= self.peer != "the limit"
+        cells["Target"] *= self.peer != "the limit"
+        return {{"Ultralytics": "Peer", "Its way": "Which"}.get(k, k): v for k, v in cells.items()}
+
+
+class Accuracy(NamedTuple):
+    """mAP in points, which may lose up to `room` of them."""
+
+    work: str
+    found: tuple[float, float]
+    baseline: tuple[float, float]
+    room: float
+    target: float = 1
+
+    @property
+    def gain(self):
+        return float(
+            all(b - a <= self.room for a, b in zip(self.found, self.baseline, strict=True))
+        )
+
+    def cells(self):
+        return {
+            "Way": self.work,
+            "mAP50": f"{self.found[0]:.2f}",
+            "mAP50-95": f"{self.found[1]:.2f}",
+            "The images alone, in float32": "{:.2f} and {:.2f}".format(*self.baseline),
+            "May lose": f"{self.room:g}",
+        }
+
+
 def milliseconds(times, name=""):
     return " / ".join(
         f"{times[way + name]:,.{times[way + name] < 10:d}f}" for way in ("fused", "eager")
@@ -183,6 +229,8 @@ def tables(results, rows, machine):
     ]
     titles = {
         Result: "Training, against Ultralytics",
+        Inference: "Inference",
+        Accuracy: "Accuracy of inference",
         Model: "Models, fused / reference",
         Floor: "FESSD's step, fused / reference",
         Acceleration: "accelerate",

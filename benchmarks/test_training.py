@@ -1,12 +1,10 @@
 """Training beside Ultralytics, at 640 px."""
 
 import itertools
-import os
 import statistics
 import time
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -32,13 +30,6 @@ def _needs_the_peer():
         peer.ultralytics()
     except ImportError:
         pytest.skip("needs Ultralytics")
-
-
-@pytest.fixture
-def nwpu():
-    if not os.environ.get("RSFAST_DATA"):
-        pytest.skip("set RSFAST_DATA to a folder that holds nwpu-vhr10")
-    return Path(os.environ["RSFAST_DATA"], "nwpu-vhr10")
 
 
 def test_epoch(record, device, nwpu):

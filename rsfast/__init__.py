@@ -41,10 +41,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"rsfast.{_HOMES[name]}"), name)
-    if name in ("nn", "ops"):
+    if name in ("nn", "ops", "inference"):
         return import_module(f"rsfast.{name}")
     raise AttributeError(f"module 'rsfast' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "nn", "ops"]
+    return [*__all__, "nn", "ops", "inference"]

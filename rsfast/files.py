@@ -42,7 +42,7 @@ def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
     try:
         partial.unlink(missing_ok=True)
         yield partial
-        with partial.open("rb") as file:
+        with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:  # a failed write names no file

@@ -54,4 +54,4 @@ def test_install(tmp_path, monkeypatch, source, environment, has_cuda):
     where = run("-c", "from rsfast import _native as n; print(hasattr(n, 'cuda'), n.__file__)")
     assert where.startswith(f"{has_cuda} {target}")
     assert (target / "rsfast/integrations/ultralytics/rs-featfusenet.yaml").is_file()
-    assert run(target / "bin" / "rsfast", "check", "--device", "cpu").count(" ok") == 39
+    assert run(target / "bin" / "rsfast", "check", "--device", "cpu").count(" ok") == 42

@@ -17,6 +17,7 @@ from rsfast.data.windows import Window
 from rsfast.framing import FIT, SCALES, Framing, Scale, scale_named
 
 LEAST_FITTED_BOX = 3  # pixels, of the median one. Below that, fitting would leave nothing to learn.
+SMALL_SCENE = 1280  # up to which an image is more likely an enlargement than a wider view
 CROPS_A_VISIT = 16  # in a row from one scene, whose decoded blocks then serve several
 MOST_OPEN_SCENES = 128
 
@@ -38,7 +39,7 @@ def framing_for(samples: Sequence[Sample], imgsz: int, scale: Scale, *, on_map: 
         sides = [side for side in sides if side <= usual.fits_up_to]
     # A scene is then taken at the scale that these images are resized by.
     zoom = min(max(imgsz / median(sides), SCALES[0]), SCALES[1])
-    return Framing(imgsz, zoom, max(2 * median(sides), *sides))
+    return Framing(imgsz, zoom, max(2 * median(sides), min(4 * median(sides), SMALL_SCENE), *sides))
 
 
 class Crop(NamedTuple):

@@ -95,12 +95,17 @@ def _open_other(path: StrPath) -> Image.Image:
         raise ValueError("it is not an image in a known format") from None
 
 
-def driver_for(path: StrPath) -> str | None:
-    """That which would find the file's place on the map, if its pixels are stored upright."""
+def map_driver_for(path: Path) -> str | None:
+    """That which reads the file's place on the map, if it may have one."""
     with opened(path) as image:
         if isinstance(image, str):
             return image
-        return image.format if orientation_of(image) == 1 else None
+        driver, suffix = image.format if orientation_of(image) == 1 else None, path.suffix.lower()
+    endings = (f"{suffix[:2]}{suffix[-1:]}w", f"{suffix}w", ".wld", f"{path.suffix}.aux.xml")
+    has_sidecar = any(
+        path.with_name(path.stem + e).exists() for x in endings for e in (x, x.upper())
+    )
+    return driver if driver in ENDINGS and has_sidecar else None
 
 
 def read_header(path: StrPath) -> Header:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from rsfast.diagnostics import cases
+from rsfast.inference import for_inference
+from rsfast.models import DetectionModel, create_model
 from rsfast.ops import use_backend
 from rsfast.ops.devices import DTYPES, seeded
 
@@ -43,6 +45,21 @@ def randomise(module: nn.Module) -> nn.Module:
             else:
                 tensor.normal_(0, tensor[0].numel() ** -0.5)
     return module
+
+
+@torch.no_grad()
+def calibrated(model: DetectionModel) -> DetectionModel:
+    """In eval mode, with every parameter random, and statistics that keep its maps near 1."""
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1 or name.endswith("proj.weight"):
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    for norm in (m for m in model.modules() if isinstance(m, nn.BatchNorm2d)):
+        norm.momentum = 1.0
+        norm.weight.mul_(0.5 * torch.randn_like(norm.weight).sign())  # more would magnify rounding
+    noise = torch.rand(3, model.architecture.in_channels, *[model.LEAST_SIDE + 96] * 2)
+    brightness = torch.tensor([-0.5, 0, 1])[:, None, None, None]
+    model.train()(noise * (1.25 - brightness / 2) + brightness)
+    return model.eval().requires_grad_(False)
 
 
 def without_tf32() -> AbstractContextManager[None]:
@@ -115,6 +132,23 @@ class Check:
         return self.worst.share_of_limit <= 1
 
 
+def folding_errors(model: DetectionModel, images: Tensor, dtype: torch.dtype) -> list[Error]:
+    """Of `for_inference`'s boxes and scores, with the limits of `errors`."""
+    folded, is_narrow = for_inference(model, dtype), dtype is not torch.float32
+    with torch.no_grad(), without_tf32():
+        with use_backend("fused"):
+            *_, fused = (folded(images) for _ in range(3))  # on a GPU, the last is a graph's
+        with use_backend("reference"):
+            exact = copy.deepcopy(model).double()(images.double())
+            with torch.autocast(images.device.type, dtype, is_narrow):
+                eager = model(images)
+    found = []
+    for name, rows in (("boxes", slice(4)), ("scores", slice(4, None))):
+        ours, own = (relative_error(y[:, rows], exact[:, rows]) for y in (fused, eager))
+        found.append(Error(name, ours, own, 2 * own if is_narrow else FLOAT32_LIMIT))
+    return found
+
+
 def check_ops(device: torch.device) -> Iterator[Check]:
     for case in CASES:
         for name, dtype in DTYPES.items():
@@ -129,3 +163,9 @@ def check_ops(device: torch.device) -> Iterator[Check]:
             yield Check(
                 case.name.rstrip(","), name, max(found, key=lambda error: error.share_of_limit)
             )
+    with seeded(0):
+        model = calibrated(create_model("rs-featfusenet")).place(device)
+        images = torch.rand(1, 3, 101, 115).to(device)
+    for name, dtype in DTYPES.items():
+        found = folding_errors(model, images, dtype)
+        yield Check("for_inference", name, max(found, key=lambda error: error.share_of_limit))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from rsfast.data.images import map_driver_for
 from rsfast.data.rasters import Raster
 from rsfast.files import StrPath, save_image
 from rsfast.inference.detections import Detections, Options
@@ -129,9 +130,11 @@ def _place_and_files(image: Path, outputs: Outputs) -> tuple["Georeference | Non
     suffixes = {path.suffix.lower() for path in (*files, *outputs.tables)}
     if not (extra or suffixes & {GEOJSON, ".gpkg", ".csv"}):
         return None, files
-    from rsfast.data.rasters.geography import georeference_of
+    place = None
+    if map_driver_for(image):  # which spares plain pictures the import
+        from rsfast.data.rasters.geography import georeference_of
 
-    place = georeference_of(image)
+        place = georeference_of(image)
     if place is not None and place.is_on_earth:
         return place, [*files, extra] if extra else files
     if GEOJSON in suffixes:

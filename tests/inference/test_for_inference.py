@@ -11,7 +11,7 @@ from torch import nn
 
 import rsfast
 from rsfast.data.resizing import padded_batch
-from rsfast.diagnostics.accuracy import relative_error, without_tf32
+from rsfast.diagnostics.accuracy import calibrated, folding_errors, relative_error, without_tf32
 from rsfast.inference.folding import plan
 from rsfast.inference.folding.model import candidates_in
 from rsfast.ops import kernels
@@ -33,26 +33,8 @@ MODELS = [
 
 @cache
 def model_of(name, bands=3):
-    """Every parameter is random, and the norms have statistics that keep the maps near 1."""
-    model = rsfast.create_model(
-        name, 5, bands, **({"backbone": "resnet18"} if name == "fessd" else {})
-    )
-    with torch.no_grad():
-        for key, parameter in model.named_parameters():
-            if parameter.dim() == 1 or key.endswith("proj.weight"):
-                parameter += 0.1 * torch.randn_like(parameter)
-        for norm in (m for m in model.modules() if isinstance(m, nn.BatchNorm2d)):
-            norm.momentum = 1.0
-            norm.weight *= (
-                0.5 * torch.randn_like(norm.weight).sign()
-            )  # or rounding would grow without end
-        brightness = torch.tensor([0.0, 0.5, 1.5])[:, None, None, None]
-        model(
-            torch.rand(3, bands, *[model.LEAST_SIDE + 96] * 2) * (1.5 - brightness / 2)
-            + brightness
-            - 0.5
-        )
-    return model.eval().requires_grad_(False).place(resolve_device())
+    options = {"backbone": "resnet18"} if name == "fessd" else {}
+    return calibrated(rsfast.create_model(name, 5, bands, **options)).place(resolve_device())
 
 
 def images_for(model, batch=2, extra=(67, 101)):
@@ -75,18 +57,13 @@ def _exact():
 @pytest.mark.parametrize("name", [*MODELS, pytest.param("ssd", marks=pytest.mark.slow)])
 def test_every_model_gives_its_output(name):
     images = images_for(model := model_of(name), 1 if "ssd" in name else 2)
-    exact = copy.deepcopy(model).double()(images.double())
-    with rsfast.use_backend("fused"):
-        found = rsfast.for_inference(model)(images)
-        narrow = rsfast.for_inference(model, torch.bfloat16)(images)
+    for dtype in (torch.float32, torch.bfloat16):
+        assert [e for e in folding_errors(model, images, dtype) if e.share_of_limit > 1] == []
+    folded = rsfast.for_inference(model)
     with rsfast.use_backend("reference"):
-        plain = rsfast.for_inference(model)(images)
-        with torch.autocast(images.device.type, torch.bfloat16):
-            eager = model(images)
-    assert (found.shape, found.dtype, narrow.dtype) == (exact.shape, torch.float32, torch.float32)
-    assert found.is_contiguous()
-    assert max(*errors(found, exact), *errors(plain, exact)) < 1e-4
-    assert (errors(narrow, exact) < 2 * errors(eager, exact)).all()
+        plain = folded(images)
+    assert errors(plain, (found := folded(images)).double()).max() < 1e-4
+    assert (found.dtype, found.is_contiguous()) == (torch.float32, True)
 
 
 @pytest.mark.parametrize(("bands", "dtype"), [(1, torch.float32), (7, torch.float16)])

@@ -124,3 +124,10 @@ def test_empty_tiles_are_skipped_and_progress_counts_them(tmp_path, nodata):
 def test_bad_options_are_refused_before_any_work(options):
     with pytest.raises(ValueError, match=next(iter(options)).removeprefix("value_")):
         Colours().predict("no such file", **options)
+
+
+def test_a_gpus_groups_keep_the_tiles_in_order():
+    (detector := Colours(imgsz=50)).device = torch.device("cuda")
+    pixels = painted(boxes := OBJECTS["packed"], (610, 470))
+    pixels[:100] = 0
+    assert detector.predict(pixels).boxes.tolist() == list(map(list, boxes))

@@ -180,7 +180,7 @@ def test_info_check_and_bench(run):
     assert (info["parameters"], round(info["gflops"], 2)) == (3_014_732, 8.10)
     assert "8.72 GFLOPs" in run("info", "rs-featfusenet")[1]
     status, out, _ = run("check")
-    assert (status, out.count(" ok")) == (0, 39)
+    assert (status, out.count(" ok")) == (0, 42)
     bench = json.loads(
         run("bench", "rs-featfusenet", "--imgsz", 64, "--batch", 2, "--seconds", 0, "--json")[1]
     )

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import rsfast
 from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
-from rsfast.evaluation import Validation, validation
+from rsfast.evaluation import Validation
 from rsfast.processes import joining
 from rsfast.training import run
 from rsfast.training.session import Session
@@ -46,7 +46,6 @@ def one_step(processes, device):
 
 def main(data, folder, name):
     device, folder, seen = torch.device(name), Path(folder), {}
-    validation.BATCH_PIXELS[device.type] = 64 * 64
     torch.backends.cudnn.allow_tf32 = False
     dist.init_process_group("gloo")  # which, unlike NCCL, lets two processes share a GPU
     run_epoch, run._draw = Session.run_epoch, lambda *_: None

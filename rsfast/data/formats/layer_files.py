@@ -97,7 +97,7 @@ def _read_json(path: Path) -> Layer:
     for index, feature in enumerate(features):
         try:
             shapes[index] = feature["geometry"] and shapely.geometry.shape(feature["geometry"])
-        except ValueError as error:
+        except (ValueError, TypeError, ShapelyError) as error:
             raise LabelError(f"has a faulty feature {index + 1} ({error})") from None
     properties = [feature.get("properties") or {} for feature in features]
     field = _class_field(list({key: None for own in properties for key in own}))
@@ -141,6 +141,9 @@ def _layer(path: Path, title: str, crs: CRS | None, shapes: np.ndarray, classes:
     present = np.flatnonzero(~(shapely.is_missing(shapes) | shapely.is_empty(shapes))).tolist()
     if present and not (shapely.get_dimensions(shapes[present]) > 0).any():
         raise LabelError(f"has only points in {title}, and a box needs an extent")
+    points, owners = shapely.get_coordinates(shapes, return_index=True)
+    if len(faulty := owners[~np.isfinite(points).all(1)]):
+        raise LabelError(f"has a coordinate that is no number in feature {faulty[0] + 1}")
     names = [_class_name(classes[i], i) if classes else title for i in present]
     places = [f"feature {i + 1}" for i in present]
     return Layer(path, title, crs, shapes[present], names, places, bool(classes))
@@ -149,4 +152,6 @@ def _layer(path: Path, title: str, crs: CRS | None, shapes: np.ndarray, classes:
 def _class_name(value: Any, index: int) -> str:
     if value is None or value != value or not str(value).strip():
         raise LabelError(f"has no class for feature {index + 1}")
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    return " ".join(
+        str(int(value) if isinstance(value, float) and value.is_integer() else value).split()
+    )

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 import rasterio
+from rasterio._err import CPLE_BaseError
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.env import get_gdal_config, set_gdal_config
-from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.errors import CRSError, NotGeoreferencedWarning, RasterioError
 
 from rsfast.bands import RGB
 from rsfast.data.images import naming
@@ -28,20 +29,20 @@ _streams: list[int] = []  # for each block of `streaming`, the size to go back t
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     # Without these, GDAL fills in the rest of a truncated JPEG or PNG.
     strict = rasterio.Env(GDAL_ERROR_ON_LIBJPEG_WARNING=True, GDAL_PNG_WHOLE_IMAGE_OPTIM=False)
     with naming(path), strict:
         try:
             yield
-        except RasterioError as error:
+        except (RasterioError, CPLE_BaseError, CRSError) as error:
             while error.__cause__:
                 error = error.__cause__
             raise ValueError(error) from None
 
 
 def open_dataset(path: Path, driver: str) -> Any:
-    with _reading(path), _lock, warnings.catch_warnings():
+    with reading(path), _lock, warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
         return rasterio.open(path.absolute(), driver=driver, sharing=False)
 
@@ -55,8 +56,13 @@ class GdalSource(Source):
         self.path, self.driver, self.is_sequential = path, driver, driver in ("PNG", "JPEG")
         self._idle = [file := open_dataset(path, driver)]
         self._turn = threading.Lock() if self.is_sequential else nullcontext()
+        with reading(path):
+            self._describe(file)
+        self.check()
+
+    def _describe(self, file: Any) -> None:
         if not file.count or len(set(file.dtypes)) > 1:
-            raise ValueError(f"{path} has no bands, or bands of different types.")
+            raise ValueError("it has no bands, or bands of different types")
         self.size, self.block = (file.width, file.height), file.block_shapes[0][::-1]
         self.dtype = np.dtype(file.dtypes[0].replace("complex_int16", "complex64"))
         self.nodata, self.has_mask = file.nodata, file.mask_flag_enums[0] == [MaskFlags.per_dataset]
@@ -67,7 +73,6 @@ class GdalSource(Source):
             self._palette[:, list(colours)] = np.transpose(list(colours.values()))
             self.dtype, self.nodata = np.dtype(np.uint8), None
             self.roles = [*RGB, ALPHA][: 3 + any(colour[3] == 0 for colour in colours.values())]
-        self.check()
 
     def read(self, indexes: Sequence[int], window: Window) -> np.ndarray:
         with self._handle() as file:
@@ -110,7 +115,7 @@ class GdalSource(Source):
             except IndexError:
                 file = open_dataset(self.path, self.driver)
             try:
-                with _reading(self.path):
+                with reading(self.path):
                     yield file
             finally:
                 self._idle.append(file)

@@ -13,8 +13,8 @@ from rasterio.crs import CRS
 from rasterio.errors import CRSError
 from rasterio.transform import AffineTransformer, GCPTransformer, RPCTransformer
 
-from rsfast.data.images import driver_for
-from rsfast.data.rasters.gdal import open_dataset
+from rsfast.data.images import map_driver_for
+from rsfast.data.rasters.gdal import open_dataset, reading
 
 LONLAT = CRS.from_string("OGC:CRS84")
 
@@ -52,9 +52,9 @@ class Georeference:
 
 def georeference_of(path: Path) -> Georeference | None:
     """From its transform or world file, its control points, or its rational polynomials."""
-    if (driver := driver_for(path)) not in ("GTiff", "JPEG", "PNG", "JP2OpenJPEG", "VRT"):
+    if (driver := map_driver_for(path)) is None:
         return None
-    with open_dataset(path, driver) as file:
+    with open_dataset(path, driver) as file, reading(path):
         if not file.transform.is_identity and not file.transform.is_degenerate:
             return Georeference(path, file.crs, partial(AffineTransformer, file.transform))
         points, crs = file.gcps
