@@ -6,7 +6,7 @@
 
 namespace rsfast::RSFAST_ISA {
 
-typedef uint32_t Word __attribute__((may_alias));
+typedef uint32_t Word __attribute__((aligned(2), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes), aligned(2), may_alias));
 
 template <class T>

@@ -1,5 +1,6 @@
 """A trained model with its preprocessing and non-maximum suppression."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -143,12 +144,21 @@ class Detector:
                 alike[self.padded_size(image)].append(index)
         for size, indices in alike.items():
             batch = [images[index] for index in indices]
-            candidates = self.folded.candidates([x.pixels for x in batch], size, options.conf)
+            candidates = self._candidates([x.pixels for x in batch], size, options.conf)
             for index, (own, _) in zip(
                 indices, self.select(candidates, batch, options), strict=True
             ):
                 found[index] = own
         return found
+
+    def _candidates(self, pixels: Sequence[Tensor], size: Sequence[int], conf: float) -> Candidates:
+        found = self.folded.candidates(pixels, size, conf)
+        if self.dtype is not torch.float16 or found.rows.isfinite().all():
+            return found
+        warnings.warn("The model overflows float16, so it goes on in float32.", stacklevel=2)
+        self.dtype = torch.float32
+        self.refold()
+        return self.folded.candidates(pixels, size, conf)
 
     def select(
         self, candidates: Candidates, images: Sequence[Prepared], options: Options
@@ -156,10 +166,7 @@ class Detector:
         """Each image's detections, and the anchor that each comes from."""
         rows, owners, anchors = candidates
         if not rows.isfinite().all():
-            raise FloatingPointError(
-                "The model's outputs are not finite. Its weights are damaged"
-                + ("." if self.dtype is not torch.float16 else ", or it needs --precision float32.")
-            )
+            raise ValueError("The model's outputs are not finite, so its weights are damaged.")
         sizes = [(x.source_size * 2, tuple(x.pixels.shape[:0:-1]) * 2) for x in images]
         limits, scaled = rows.new_tensor(sizes)[owners].unbind(1)
         rows[:, :4] = boxes = (rows[:, :4] * (limits / scaled)).clamp(min=0).minimum(limits)

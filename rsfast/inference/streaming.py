@@ -10,6 +10,7 @@ import torch
 
 from rsfast.data.images import map_driver_for
 from rsfast.data.rasters import Raster
+from rsfast.data.workers import map_ahead
 from rsfast.files import StrPath, save_image
 from rsfast.inference.detections import Detections, Options
 from rsfast.inference.detector import Detector, Prepared
@@ -22,6 +23,7 @@ from rsfast.processes import joining
 if TYPE_CHECKING:
     from rsfast.data.rasters.geography import Georeference
 
+MOST_WRITERS = 8
 LONGEST_WAIT = timedelta(days=30)  # of a process for the others, whose scenes may be far larger
 
 
@@ -102,17 +104,24 @@ def _predict_each(
         except (ValueError, FileNotFoundError) as error:
             return str(error), None
 
-    loaded = detector.detect_each(load, images, len(images), options)
-    for image, (opened, found) in zip(images, loaded, strict=True):
+    def detected() -> Iterator[tuple[Path, _Opened | str, Detections | None]]:
+        loaded = detector.detect_each(load, images, len(images), options)
+        for image, (opened, found) in zip(images, loaded, strict=True):
+            if found is None and not isinstance(opened, str):
+                try:
+                    found = detector.detect_scene(
+                        opened.raster, options, progress and partial(progress, image)
+                    )
+                except ValueError as error:
+                    opened = str(error)
+            yield image, opened, found
+
+    def write(item: tuple[Path, _Opened | str, Any]) -> tuple[Outcome, Finding | None]:
+        image, opened, found = item
         if isinstance(opened, str):
-            yield Outcome(image, None, [], opened), None
-            continue
+            return Outcome(image, None, [], opened), None
         try:
             with opened.raster as raster:
-                if found is None:
-                    found = detector.detect_scene(
-                        raster, options, progress and partial(progress, image)
-                    )
                 finding = place_on_map(image, raster.size, found, opened.place)
                 for path in opened.files:
                     if writer := WRITERS.get(path.suffix.lower()):
@@ -120,9 +129,11 @@ def _predict_each(
                     else:
                         save_image(draw(raster, found), path)
         except ValueError as error:
-            yield Outcome(image, None, [], str(error)), None
-        else:
-            yield Outcome(image, found, opened.files + outputs.tables), finding
+            return Outcome(image, None, [], str(error)), None
+        return Outcome(image, found, opened.files + outputs.tables), finding
+
+    writers = min(max(1, torch.get_num_threads() // 2), MOST_WRITERS)
+    return map_ahead(write, detected(), writers, writers - 1)
 
 
 def _place_and_files(image: Path, outputs: Outputs) -> tuple["Georeference | None", list[Path]]:

@@ -14,7 +14,7 @@ from rsfast.data.crops import framing_for
 from rsfast.data.pool import CPU_BUDGET
 from rsfast.data.rasters import open_source
 from rsfast.data.rasters.choice import Choice
-from rsfast.data.rasters.scaling import scaling_of
+from rsfast.data.rasters.scaling import for_deep_values, scaling_of
 from rsfast.evaluation import Metrics, Validation
 from rsfast.inference import Detector
 from rsfast.models import DetectionModel
@@ -57,7 +57,9 @@ class Session:
         self.settings = settings = self._decided(settings, model)
         imgsz, share = model.training_size(settings.imgsz), -(-settings.batch // processes.count)
         self.dtype = DTYPES.get(settings.precision) or training_dtype(device)
-        framing = framing_for(self.train, imgsz, settings.scale, on_map=data.format == "geo")
+        framing = framing_for(
+            self.train + self.val, imgsz, settings.scale, on_map=data.format == "geo"
+        )
         scaling = earlier.averaged().scaling if earlier else self._scaling(settings)
         self.batches = TrainingBatches(
             *(self.train, framing, settings.batch, settings.seed, device, self.dtype),
@@ -133,7 +135,7 @@ class Session:
     def _scaling(self, settings: Settings) -> Scaling:
         bands, deep = self.dataset.bands, [sample for sample in self.train if sample.deep]
         if limits := limits_named(settings.value_range):
-            return (limits,) * len(bands)
+            return for_deep_values([limits] * len(bands))
         chosen = deep[:: 1 + len(deep) // IMAGES_FOR_SCALING]
         return scaling_of(Choice(open_source(sample.image, bands), bands) for sample in chosen)
 

@@ -9,6 +9,7 @@ from rasterio.env import get_gdal_config
 from rsfast.bands import ALL, INFRARED, RGB, bands_named, text_of
 from rsfast.data import images, rasters
 from rsfast.data.rasters import Raster
+from rsfast.data.resizing import read_resized
 from rsfast.data.synthetic import draw_scene
 from rsfast.data.windows import Window
 from tests.data.helpers import pixels_of, write_raster
@@ -182,3 +183,17 @@ def test_real_files(nwpu):
     assert pixels_of(folder / "float_nan.tif").shape == (2, 3, 3)
     trees = nwpu.parent / "trees/OSBS_029.tif"
     assert np.array_equal(pixels_of(trees), Image.open(trees))
+
+
+def test_every_layout_is_resized_to_the_same_pixels(tmp_path):
+    opaque = np.dstack([PICTURE, np.full((90, 120), 255, np.uint8)])
+    sources = [
+        PICTURE,
+        opaque,
+        Image.fromarray(PICTURE),
+        write_raster(tmp_path / "a.tif", PICTURE),
+        WIDE,
+    ]
+    for size in ((64, 48), (200, 150)):
+        first, *others = (read_resized(Raster(source), size) for source in sources)
+        assert [first.equal(other) for other in others] == [True] * 4

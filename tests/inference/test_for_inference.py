@@ -12,8 +12,10 @@ from torch import nn
 import rsfast
 from rsfast.data.resizing import padded_batch
 from rsfast.diagnostics.accuracy import calibrated, folding_errors, relative_error, without_tf32
+from rsfast.inference import Detector
 from rsfast.inference.folding import plan
 from rsfast.inference.folding.model import candidates_in
+from rsfast.models.weights import Weights
 from rsfast.ops import kernels
 from rsfast.ops.decoding import candidates_of
 from rsfast.ops.devices import resolve_device
@@ -182,3 +184,16 @@ def test_cuda_graphs_follow_new_images_and_sizes():
     for extra in [(64, 64), (96, 32), (320, 320)] * 4:
         images = images_for(model, 2, extra)
         assert errors(folded(images), model(images).double()).max() < 0.01
+
+
+def test_a_model_that_overflows_float16_goes_on_in_float32():
+    model = copy.deepcopy(model_of("yolov3-tiny"))
+    model.backbone.stem[0].bn.bias += 1e5
+    model.backbone.stem[2].conv.weight *= 1e-5
+    weights, image = (
+        Weights(model, tuple("abcde"), 64),
+        torch.randint(256, (50, 64, 3)).byte().numpy(),
+    )
+    with pytest.warns(UserWarning, match="overflows float16"):
+        found = Detector(weights, "float16").predict(image, 0)
+    assert found.rows() == Detector(weights, "float32").predict(image, 0).rows() != []

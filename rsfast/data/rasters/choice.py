@@ -40,24 +40,23 @@ class Choice:
     @cached_property
     def sample(self) -> np.ndarray:
         """(pixels, bands) from all over the source, without the empty ones."""
+        width, height = self.source.size
         with self.source.streaming():
-            found = [self._valid_pixels(window) for window in self._spots()]
-            if (
-                sum(map(len, found)) < ENOUGH_PIXELS and len(found) > 1
-            ):  # its data lies between them
-                found = [self._valid_pixels(window, 1 << 20) for window in self._strips()]
+            step = 1 + (width * height > (SPOTS * SPOT_SIDE) ** 2 // 4)
+            found = [self._valid_pixels(window, step) for window in self._spots()]
+            if sum(map(len, found)) < ENOUGH_PIXELS and step > 1:  # any data lies between those
+                parts = (self._valid_pixels(window, 1) for window in self._strips())
+                found = [part[:: 1 + len(part) // ENOUGH_PIXELS].copy() for part in parts]
         return np.concatenate(found)
 
-    def _valid_pixels(self, window: Window, share: int = 0) -> np.ndarray:
+    def _valid_pixels(self, window: Window, step: int) -> np.ndarray:
         """A pixel is empty where every band is. Zero counts too: it fills many untagged borders."""
         values, shown = self.read(window)
-        values = values[..., : len(self.indexes)]
+        values = values[::step, ::step, : len(self.indexes)]
         is_value = np.isfinite(values) & (values != 0)
         if self.source.nodata is not None:
             is_value &= values != self.source.nodata
-        pixels = values[is_value.any(2) if shown is None else is_value.any(2) & shown]
-        most = max(64, share * window.height // self.source.size[1])
-        return pixels[:: 1 + len(pixels) // most].copy() if share else pixels
+        return values[is_value.any(2) & (True if shown is None else shown[::step, ::step])]
 
     def _spots(self) -> Iterator[Window]:
         width, height = self.source.size

@@ -36,12 +36,14 @@ def scaling_of(choices: Iterable[Choice]) -> Scaling:
         [_finite(band, c.source.nodata) for band in c.sample[:: 1 + len(c.sample) // 50_000].T]
         for c in choices
     ]
-    scaling = []
-    for parts in zip(*images, strict=True):
-        low, high = _percentiles(np.concatenate(parts))
-        # Exactly these limits would mark the weights as trained on 8-bit images.
-        scaling.append((low, high + ((low, high) == EIGHT_BITS)))
-    return tuple(scaling)
+    return for_deep_values(
+        _percentiles(np.concatenate(parts)) for parts in zip(*images, strict=True)
+    )
+
+
+def for_deep_values(scaling: Iterable[Limits]) -> Scaling:
+    """Limits of exactly 0 and 255 would mark the weights as trained on 8-bit images."""
+    return tuple((low, high + 1e-3 * ((low, high) == EIGHT_BITS)) for low, high in scaling)
 
 
 def to_bytes(values: np.ndarray, scaling: Scaling) -> np.ndarray:
@@ -86,5 +88,6 @@ def _natural_limits(values: np.ndarray, dtype: np.dtype) -> Limits:
 def _is_in_units_of(values: np.ndarray, scaling: Scaling) -> bool:
     """A dark or a bright scene is. One of 0..1 beside a model of 0..10,000 is not."""
     size = max(abs(limit) for limits in scaling for limit in limits)
-    usual, large = np.percentile(np.abs(values.astype(np.float64)), [50, 100 - CLIPPED])
-    return bool(large > size / 200 and usual < 4 * size)
+    usual, large = np.percentile(np.abs(values[::17].astype(np.float64)), [50, 100 - CLIPPED])
+    is_fraction = values.dtype.kind == "f" and large <= 2
+    return not (is_fraction and size > 100) and bool(usual < 8 * size)
