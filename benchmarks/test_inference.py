@@ -162,7 +162,7 @@ def test_file_to_boxes(record, device, held_out, checkpoint):
     record(beside("An NWPU file to boxes, `yolov8n`", times, with_bfloat16(device, 2)))
 
 
-@pytest.mark.parametrize("side", [12_000, 40_000])
+@pytest.mark.parametrize("side", [12_000, 40_000], ids=["large", "huge"])
 def test_scene(record, device, held_out, checkpoint, tmp_path, side):
     pytest.importorskip("rasterio")
     scenes.write_square(path := tmp_path / "scene.tif", held_out, side)

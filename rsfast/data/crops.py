@@ -36,10 +36,13 @@ def framing_for(samples: Sequence[Sample], imgsz: int, scale: Scale, *, on_map: 
         vanish = len(boxes) and np.median(boxes) < LEAST_FITTED_BOX and median(sides) > 2 * imgsz
         if on_map or vanish or 2 * in_scenes >= sum(pixels):
             return usual.at(1.0)
-        sides = [side for side in sides if side <= usual.fits_up_to]
-    # A scene is then taken at the scale that these images are resized by.
-    zoom = min(max(imgsz / median(sides), SCALES[0]), SCALES[1])
-    return Framing(imgsz, zoom, max(2 * median(sides), min(4 * median(sides), SMALL_SCENE), *sides))
+        samples = [sample for sample in samples if not usual.is_scene(sample.size)]
+        sides = [max(sample.size) for sample in samples]
+    # A scene is then taken at the scale that the mean object is resized by.
+    weights = [len(sample.labels) + 1e-9 for sample in samples]
+    zoom = np.clip(imgsz / np.exp(np.average(np.log(sides), weights=weights)), *SCALES)
+    longest = max(2 * median(sides), min(4 * median(sides), SMALL_SCENE), *sides)
+    return Framing(imgsz, float(f"{zoom:.3g}"), longest)
 
 
 class Crop(NamedTuple):

@@ -103,7 +103,7 @@ def test_shared_layers_are_dealt_out_by_place(tmp_path):
         ([feature((500, 1, 509, 9), {})], "no polygon that lies in a.tif"),
         ([{"geometry": {"type": "Point", "coordinates": [13, 45]}}], "only points"),
         ([{"geometry": {"type": "Polygon", "coordinates": [[[1, 2]]]}}], "faulty feature 1"),
-        ("none", "not a layer of polygons"),
+        (None, "not a layer of polygons"),
     ],
 )
 def test_a_bad_layer_is_named_with_its_cause(tmp_path, features, message):
@@ -121,10 +121,10 @@ def sample_of(size, boxes=((0, 0, 40, 40),), path="unused"):
 @pytest.mark.parametrize(
     ("sides", "scale", "expected"),
     [
-        ([800, 1000, 1280], None, (0.64, 2000)),
+        ([800, 1000, 1280], None, (0.635, 2000)),
         ([800] * 99 + [4000], None, (0.8, 1600)),
         ([800, 1000, 4000], None, (1, 0)),
-        ([800, 4000, 4000], "fit", (0.16, 8000)),
+        ([800, 4000, 4000], "fit", (0.274, 8000)),
         ([800], "0.5", (0.5, 0)),
     ],
 )

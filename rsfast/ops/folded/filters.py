@@ -1,5 +1,6 @@
 """What a folded model's steps take beside their maps."""
 
+import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_preparing = threading.RLock()
 
 
 class Footprint(NamedTuple):
@@ -62,7 +65,9 @@ class Filter:
     def prepared(self, key: Hashable, make: Callable[["Filter"], Any]) -> Any:
         """The weights in a kernel's own form, which is made once."""
         if key not in self._forms:
-            self._forms.setdefault(key, make(self))
+            with _preparing:
+                if key not in self._forms:
+                    self._forms[key] = make(self)
         return self._forms[key]
 
     def split(self, inputs: int) -> tuple["Filter", "Filter"]:
