@@ -28,7 +28,7 @@ target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 # The same sources, once for each instruction set. The choice is made at run time.
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 # GCC interleaves independent chains of instructions only on request.
-set_source_files_properties(csrc/cpu/norm_act.cpp csrc/cpu/finish.cpp PROPERTIES
+set_source_files_properties(csrc/cpu/norm_act.cpp PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>")
 function(add_instruction_set name)
   add_library(${name} OBJECT ${cpu_sources})
@@ -42,8 +42,8 @@ endfunction()
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(_native PRIVATE RSFAST_X86)
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c -mprfchw)
+  set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mprfchw)
   add_instruction_set(avx512 ${avx512_flags})
   add_instruction_set(avx512bf16 ${avx512_flags} -mavx512bf16)
 endif()

@@ -59,7 +59,9 @@ def write_mosaic(path, samples, width=9000):
 def write_square(path, samples, side):
     """In compressed strips, and filled to every edge, so that no tile is skipped."""
     images, top = cycle([np.asarray(Image.open(s.image).convert("RGB")) for s in samples]), 0
-    with _created(path, side, side, compress="deflate", zlevel=1, num_threads="all_cpus", bigtiff="if_safer") as file:
+    with _created(
+        path, side, side, compress="deflate", zlevel=1, num_threads="all_cpus", bigtiff="if_safer"
+    ) as file:
         while top < side:
             height, row = min(500, side - top), []
             while sum(part.shape[1] for part in row) < side:

@@ -88,6 +88,13 @@ __attribute__((noinline)) void multiply_tile(const T* const* tile, Index runs, I
   multiply_rows<T, kGemmRows, Vectors>(row, runs, depth, panel, sums, ahead);
 }
 
+// Asks early for the lines that a tile will write, which another core may hold.
+RSFAST_INLINE void claim(const char* pixel, Index step, Index bytes) {
+  for (int r = 0; r < kGemmRows; ++r, pixel += step) {
+    for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(pixel + i, 1, 3);
+  }
+}
+
 // If none of the next pixels is wanted, it passes them.
 bool skips(In wanted, Cursor& at, Index pixels) {
   Cursor end = at;
@@ -108,11 +115,14 @@ void dense(In x, In packed, const Footprint& taps, const Finish& finish, In want
   share_product(threads, pixels, 256, outputs, work, [&](Range own, Range channels) {
     const Table<T> table(x, taps, true);
     const Scratch sums(kChunk, kFinished);
+    const Index bytes = y.dtype == DType::kFloat32 ? 4 : 2, step = position_stride(y) * bytes;
     const Index end = channels.first + channels.count, depth = table.length / kPerWord<T>;
     Cursor at(own.first, y.size[2], y.size[3]);
     for (Index done = 0; done < own.count; done += kChunk) {
       const Index count = lesser(kChunk, own.count - done), tiles = divide_up(count, kGemmRows);
       if (wanted.data && skips(wanted, at, count)) continue;
+      const char* place =
+          y.as<char>() + at.image * y.stride[0] * bytes + (at.row * at.width + at.column) * step;
       table.fill(at, count);
       for (Index first = channels.first; first < end; first += kFinished) {
         const Index last = lesser(first + kFinished, end);
@@ -123,6 +133,9 @@ void dense(In x, In packed, const Footprint& taps, const Finish& finish, In want
           with_constant<1, kGemmVectors>(divide_up(last - c, kLanes), [&](auto vectors) {
             for (Index t = 0; t < tiles; ++t) {
               const Rows to = {sums.rows[t * kGemmRows] + c - first, sums.rows.pitch};
+              if (threads > 1)
+                claim(place + t * kGemmRows * step + c * bytes, step,
+                      lesser(kPanel, last - c) * bytes);
               multiply_tile<T, vectors>(table.tile(t), table.runs, depth, panel, to, ahead);
             }
           });
