@@ -15,6 +15,7 @@ from benchmarks.report import Accuracy, Inference
 from rsfast.data import open_dataset
 from rsfast.data.rasters import Raster
 from rsfast.data.resizing import read_resized
+from rsfast.data.windows import Window
 from rsfast.diagnostics.accuracy import calibrated
 from rsfast.diagnostics.cases import CLASSES
 from rsfast.diagnostics.speed import race
@@ -26,7 +27,9 @@ from rsfast.models.weights import Weights
 from rsfast.ops import nms
 from rsfast.ops.devices import DTYPES, training_dtype
 
-PASSING = 70  # anchors an image, as for NWPU's six or seven objects
+# NWPU's images have six or seven objects, of ten anchors each. An untrained model's boxes do not
+# suppress one another, so in a scene it gets one anchor for each, lest the peer's merging suffer.
+PASSING_IN_AN_IMAGE, PASSING_IN_A_TILE = 70, 7
 
 
 class Timed:
@@ -122,12 +125,11 @@ def held_out(nwpu):
     return open_dataset(nwpu).split("val")
 
 
-@pytest.fixture(scope="module")
-def checkpoint(held_out, tmp_path_factory):
-    """Ultralytics' untrained yolov8n, with biases that let as many anchors pass as usual."""
+def write_checkpoint(path, images, passing):
+    """Ultralytics' untrained yolov8n, with biases that let so many anchors of an image pass."""
     torch.manual_seed(0)
     model = peer.ultralytics().nn.tasks.DetectionModel("yolov8n.yaml", nc=10, verbose=False)
-    images = torch.stack([read_resized(Raster(s.image), (640, 512)) for s in held_out[::4]]) / 255
+    images = torch.stack(images) / 255
     with torch.no_grad():
         for norm in (m for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)):
             norm.momentum = 1.0
@@ -138,16 +140,15 @@ def checkpoint(held_out, tmp_path_factory):
         logits = model.eval()(images)[0][:, 4:].amax(1).logit()
         for branch in model.model[-1].cv3:
             branch[-1].bias += (
-                np.log(1 / 3) - logits.flatten().topk(PASSING * len(images)).values[-1]
+                np.log(1 / 3) - logits.flatten().topk(passing * len(images)).values[-1]
             )
-    torch.save(
-        {"model": model, "train_args": {"imgsz": 640}},
-        path := tmp_path_factory.mktemp("weights") / "n.pt",
-    )
+    torch.save({"model": model, "train_args": {"imgsz": 640}}, path)
     return path
 
 
-def test_file_to_boxes(record, device, held_out, checkpoint):
+def test_file_to_boxes(record, device, held_out, tmp_path):
+    images = [read_resized(Raster(sample.image), (640, 512)) for sample in held_out[::4]]
+    checkpoint = write_checkpoint(tmp_path / "n.pt", images, PASSING_IN_AN_IMAGE)
     detector, theirs = rsfast.load(checkpoint, device), peer.ultralytics().YOLO(checkpoint)
     paths, threads = [sample.image for sample in held_out[::2]], torch.get_num_threads()
     theirs.predict(paths[0], device=device, verbose=False)
@@ -163,9 +164,13 @@ def test_file_to_boxes(record, device, held_out, checkpoint):
 
 
 @pytest.mark.parametrize("side", [12_000, 40_000], ids=["large", "huge"])
-def test_scene(record, device, held_out, checkpoint, tmp_path, side):
+def test_scene(record, device, held_out, tmp_path, side):
     pytest.importorskip("rasterio")
     scenes.write_square(path := tmp_path / "scene.tif", held_out, side)
+    with Raster(path) as scene:
+        corners = [(x, y) for x in range(0, 11_000, 1000) for y in (0, 3100, 6200)]
+        tiles = [read_resized(scene, (640, 640), Window(x, y, 640, 640)) for x, y in corners]
+    checkpoint = write_checkpoint(tmp_path / "n.pt", tiles, PASSING_IN_A_TILE)
     work, (seconds, megabytes, boxes) = (
         f"A {side:,} px scene",
         scenes.run_over("rsfast", checkpoint, path, device),

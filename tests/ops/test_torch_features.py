@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import rsfast
-from rsfast.diagnostics.accuracy import relative_error, results
+from rsfast.diagnostics.accuracy import errors, relative_error, results
 from rsfast.ops.operator import Operator
 from tests.ops.helpers import (
     BLOCKS,
@@ -55,7 +55,9 @@ def test_compile_with_free_sizes(any_device, name, launches):
         inputs = inputs_for(name, any_device, (3, CHANNELS, size, size + 9))
         found = results(Call(module.inner, compiled), inputs, "fused")
         expected = results(module, inputs, "fused")
-        assert max(relative_error(found[key], expected[key]) for key in expected) < 1e-5
+        # Compiled code sums in another order, which a gradient that all but cancels magnifies.
+        rounding = {error.tensor: error.eager for error in errors(module, inputs)}
+        assert all(relative_error(found[k], expected[k]) < 1e-5 + rounding[k] for k in expected)
         compilations.add(counter.frame_count)
     assert len(compilations) == 1
     assert "torch.ops.rsfast" in counter.graphs[-1].code

@@ -46,10 +46,10 @@ def test_a_mosaic_scores_as_its_images_do(run, trained, mosaic):
 
 @pytest.mark.parametrize("zoom", [0.8, 3])
 def test_the_scale_brings_another_resolution_to_the_models(trained, mosaic, zoom):
-    detector, image = rsfast.load(trained.best), Image.fromarray(pixels_of(mosaic)[:250, :300])
+    detector, image = rsfast.load(trained.best), Image.fromarray(pixels_of(mosaic)[:200, :400])
     usual = detector.predict(image, 0.4)
     found = detector.predict(
-        image.resize((round(300 * zoom), round(250 * zoom))), 0.2, scale=1 / zoom
+        image.resize((round(400 * zoom), round(200 * zoom))), 0.2, scale=1 / zoom
     )
     ious = pytest.importorskip("torchvision.ops").box_iou(usual.boxes, found.boxes / zoom)
     assert len(usual) > 10

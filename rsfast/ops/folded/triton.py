@@ -52,7 +52,7 @@ def convolve(x: Tensor, filter: Filter, addends: Addends, wanted: None, y: Tenso
         "triton", lambda f: f.weight.permute(0, 2, 3, 1).to(f.dtype).contiguous()
     )
     inputs, columns = x.shape[1], max(16, power_of_two(y.shape[1]))
-    tile = 128, min(columns, 128)
+    tile = 128, min(columns, 128 if addends.before is None else 64)  # more would spill
     if _tiles(y, *tile) < FILLING_TILES:
         tile = 64, min(columns, 64)
     step = next((n for n in (64, 32, 16) if inputs % n == 0), 32)
@@ -61,7 +61,7 @@ def convolve(x: Tensor, filter: Filter, addends: Addends, wanted: None, y: Tenso
         _tiles(y, *tile),
         *(_map(x), weight, weight[0].numel(), inputs, *x.shape[2:], *filter.footprint[1:]),
         *(*_finish(filter, addends, y), *tile, step, inputs % step == 0),
-        num_warps=8 if tile[0] * tile[1] > 4096 else 4,
+        num_warps=8 if tile[0] * tile[1] > 4096 or inputs % step else 4,
         num_stages=3,
         maxnreg=ALL_REGISTERS,
     )
