@@ -9,6 +9,7 @@ from itertools import cycle
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 import rsfast
@@ -93,6 +94,9 @@ def _main(way, weights, scene, device):
         model = AutoDetectionModel.from_pretrained(
             "ultralytics", weights, confidence_threshold=0.25, device=device, image_size=TILE
         )
+        threads = torch.get_num_threads()
+        model.perform_inference(np.zeros((TILE, TILE, 3), np.uint8))
+        torch.set_num_threads(threads)  # its first prediction leaves a core idle
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
     before, start = _megabytes("VmRSS"), time.perf_counter()
     if way == "rsfast":
