@@ -18,7 +18,7 @@ ROWS, RESULTS = pytest.StashKey[list](), pytest.StashKey[list]()
 def pytest_addoption(parser):
     parser.addoption("--device", default=None, help="default: a GPU if there is one")
     parser.addoption(
-        "--weights", type=Path, help="a model trained on NWPU VHR-10, for the accuracy"
+        "--weights", type=Path, help="for the accuracy on NWPU VHR-10; default: the bundled model"
     )
     parser.addoption("--report", type=Path, help="write the tables and the plot into this folder")
 

@@ -244,9 +244,7 @@ def test_help(record):
 
 
 def test_accuracy(record, request, device, nwpu, held_out, tmp_path):
-    if (weights := request.config.getoption("--weights")) is None:
-        pytest.skip("needs --weights")
-    names = open_dataset(nwpu).names
+    weights, names = request.config.getoption("--weights"), open_dataset(nwpu).names
 
     def points(samples, precision):
         found = Validation(rsfast.load(weights, device, precision), samples, names)()

@@ -1,7 +1,10 @@
 """Training beside Ultralytics, at 640 px."""
 
 import itertools
+import json
 import statistics
+import subprocess
+import sys
 import time
 from dataclasses import replace
 from functools import partial
@@ -44,6 +47,19 @@ def test_epoch(record, device, nwpu):
         Result("Second epoch", "s", *(e.seconds for e in second), way, target),
         Result("Second epoch and validation", "s", *(e.with_validation for e in second), way),
     )
+
+
+def test_time_to_accuracy(record, device, nwpu, tmp_path):
+    """Ultralytics' defaults reach 68.4 mAP50 and 37.1 mAP50-95 in 60 epochs. Two are timed."""
+    first, second = (e.with_validation for e in epochs_of("ultralytics", "yolov8n", nwpu, device))
+    options = ["--model=yolov8n", "--epochs=4", f"--device={device}", f"--out={tmp_path}", "--json"]
+    start = time.perf_counter()
+    out = subprocess.check_output([sys.executable, "-m", "rsfast", "train", nwpu, *options])
+    seconds, last = time.perf_counter() - start, json.loads(out)["history"][-1]
+    reached = f"{100 * last['map50']:.1f} and {100 * last['map50_95']:.1f}"
+    work = f"To 68.4 and 37.1 mAP, where rsfast reaches {reached}"
+    record(Result(work, "s", seconds, first + 59 * second, "defaults, from two epochs", 5))
+    assert (last["map50"] >= 0.684, last["map50_95"] >= 0.371) == (True, True)
 
 
 @pytest.mark.parametrize("name", ["yolov8n", "yolo11n"])

@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from rsfast.integrations import accelerate, restore
     from rsfast.models import create_model
     from rsfast.ops import use_backend
-    from rsfast.training import train
+    from rsfast.training import ablate, train
 
 __all__ = [
+    "ablate",
     "accelerate",
     "create_model",
     "evaluate",
@@ -25,6 +26,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "ablate": "training",
     "accelerate": "integrations",
     "create_model": "models",
     "evaluate": "evaluation",

@@ -54,4 +54,6 @@ def test_install(tmp_path, monkeypatch, source, environment, has_cuda):
     where = run("-c", "from rsfast import _native as n; print(hasattr(n, 'cuda'), n.__file__)")
     assert where.startswith(f"{has_cuda} {target}")
     assert (target / "rsfast/integrations/ultralytics/rs-featfusenet.yaml").is_file()
+    assert "research" in next(target.glob("rsfast-*/licenses/**/TERMS.txt")).read_text()
+    assert run("-c", "import rsfast; print(rsfast.load().names[0])") == "airplane\n"
     assert run(target / "bin" / "rsfast", "check", "--device", "cpu").count(" ok") == 42

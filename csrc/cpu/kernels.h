@@ -107,6 +107,7 @@ using FlagTiles = void(In logits, In conf, Out flags, Out around, int threads);
 using Decode = void(const Decoding&, Schedule);
 using Width = Index();
 using SumMaps = void(const Few<Tensor, 4>& maps, Out total, int threads);
+using MultiplyMatrices = void(In a, In b, float keep, float gain, Out out, int threads);
 using SuppressOverlaps = void(In boxes, In firsts, float threshold, Out verdicts, Schedule);
 
 #define RSFAST_CPU_KERNELS(X)                       \
@@ -144,6 +145,7 @@ using SuppressOverlaps = void(In boxes, In firsts, float threshold, Out verdicts
   X(Width, panel_width)                             \
   X(Width, vector_width)                            \
   X(SumMaps, sum_maps)                              \
+  X(MultiplyMatrices, multiply_matrices)            \
   X(SuppressOverlaps, suppress_overlaps)
 
 #define RSFAST_DECLARE(Signature, name) Signature name;

@@ -19,6 +19,7 @@ for command in (
     data.data,
     detection.train,
     detection.val,
+    detection.ablate,
     pictures.predict,
     pictures.explain,
     models.export,

@@ -1,4 +1,4 @@
-"""rsfast train and val."""
+"""rsfast train, val and ablate."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -25,6 +25,21 @@ from rsfast.cli.output import (
 
 if TYPE_CHECKING:
     from rsfast.evaluation import Metrics
+
+Imgsz = Annotated[
+    int | None,
+    Option(
+        help="The long side that images are resized to, and a crop's side.",
+        show_default=USUAL_IMGSZ,
+    ),
+]
+Batch = Annotated[
+    int | None,
+    Option(
+        help="Images for each update, over all processes.",
+        show_default="4 to 16, by the number of images",
+    ),
+]
 
 
 def train(
@@ -77,16 +92,11 @@ def train(
     focus: Annotated[
         str | None, Option(help="Which boxes gamma favours: hard or easy.", show_default="hard")
     ] = None,
-    imgsz: Annotated[
-        int | None,
-        Option(
-            help="The long side that images are resized to, and a crop's side.",
-            show_default=USUAL_IMGSZ,
-        ),
+    esha_residual: Annotated[
+        bool | None, Option(help="Whether ESHA adds its input to its output.", show_default="yes")
     ] = None,
-    batch: Annotated[
-        int | None, Option(help="Images for each update, over all processes.", show_default="16")
-    ] = None,
+    imgsz: Imgsz = None,
+    batch: Batch = None,
     device: Device = None,
     precision: Annotated[
         str | None, Option(help="auto, float32, bfloat16 or float16.", show_default="auto")
@@ -126,7 +136,7 @@ def train(
 
 def val(
     data: Data,
-    weights: WeightsFile,
+    weights: WeightsFile = None,
     split: Annotated[
         str | None,
         Option(help="train, val, test or all.", show_default="val, or all without split lists"),
@@ -166,6 +176,33 @@ def val(
         print_json(metrics.without_curves())
     else:
         _print_metrics(metrics)
+
+
+def ablate(
+    data: Data,
+    epochs: Annotated[int, Option(help="Of each run.")] = 10,
+    seeds: Annotated[int, Option(help="Runs of YOLOv8n, and of the whole model.")] = 3,
+    format: Format = None,
+    imgsz: Imgsz = None,
+    batch: Batch = None,
+    device: Device = None,
+    out: Annotated[Path, Option(help="A folder for the runs and the table.")] = Path(
+        "runs", "ablation"
+    ),
+    json: Json = False,
+) -> None:
+    """Train each row of RS-FeatFuseNet's ablation. The same command goes on after a stop."""
+    options = {key: value for key, value in locals().items() if key != "json"}
+    from rsfast.training.ablation import HEADERS
+
+    result = rsfast.ablate(**options)
+    if not result.leads:
+        return
+    if json:
+        print_json({"table": result.table, "rows": [asdict(row) for row in result.findings]})
+    else:
+        print_table(HEADERS, [row.cells() for row in result.findings])
+        print(f"Table: {result.table}")
 
 
 def _print_metrics(m: "Metrics") -> None:

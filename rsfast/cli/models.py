@@ -1,4 +1,4 @@
-"""rsfast info."""
+"""rsfast info and export."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -55,14 +55,17 @@ def _print_layers(s: "Summary") -> None:
 
 
 def export(
-    weights: WeightsFile,
+    weights: WeightsFile = None,
     out: Annotated[
-        Path | None, Option(help="The file to write.", show_default="beside the weights")
+        Path | None,
+        Option(help="The file to write.", show_default="beside the weights"),
     ] = None,
     json: Json = False,
 ) -> None:
     """Write a detector as ONNX, and check it in ONNX Runtime."""
-    out = out or weights.with_suffix(".onnx")
+    from rsfast.models.weights import BUNDLED
+
+    out = out or (weights or Path(BUNDLED.name)).with_suffix(".onnx")
     difference = rsfast.export(rsfast.load(weights, "cpu"), out)
     if json:
         print_json({"model": out, "difference": difference})

@@ -17,7 +17,11 @@ Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
 ]
 WeightsFile = Annotated[
-    Path, typer.Option(help="A run's best.safetensors, or an Ultralytics YOLOv8n .pt file.")
+    Path | None,
+    typer.Option(
+        help="A run's best.safetensors, or an Ultralytics YOLOv8n .pt file.",
+        show_default="the bundled model, which is for research only",
+    ),
 ]
 Backbone = Annotated[
     str | None, typer.Option(help="Of ssd and fessd: vgg16 or resnet18.", show_default="vgg16")

@@ -34,7 +34,7 @@ Conf = Annotated[float, Option(min=0, max=1, help="The lowest score to keep.")]
 
 def predict(
     source: Sources,
-    weights: WeightsFile,
+    weights: WeightsFile = None,
     conf: Conf = 0.25,
     iou: Annotated[
         float | None,
@@ -93,7 +93,7 @@ def predict(
 
 def explain(
     source: Sources,
-    weights: WeightsFile,
+    weights: WeightsFile = None,
     layer: Annotated[
         str,
         Option(

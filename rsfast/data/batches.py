@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rsfast import ops
 from rsfast.bands import RGB, Bands, Scaling
-from rsfast.data.augment import plan_mosaics
+from rsfast.data.augment import CANDIDATES, plan_mosaics
 from rsfast.data.dataset import Sample
 from rsfast.data.pool import ImagePool, default_budget
 from rsfast.data.resizing import PADDING
@@ -19,8 +19,8 @@ from rsfast.ops.devices import staged
 from rsfast.ops.mosaic import padded_bands
 from rsfast.processes import ALONE, Processes
 
-# An image's three partners in its mosaic come from a window of the latest images, so data that the
-# cache cannot hold is decoded once an epoch and not four times. A narrow window costs accuracy.
+# An image's partners in its mosaic come from a window of the latest images, so data that the
+# cache cannot hold is decoded once an epoch and not for each piece. A narrow window costs accuracy.
 WINDOW_BYTES, WINDOW_BATCHES = 512 * 640**2 * 4, 8  # whichever is more
 
 
@@ -75,8 +75,8 @@ class TrainingBatches:
         for batch in loaded:
             recent.extend(batch)
             own = np.arange(len(recent) - len(batch), len(recent))
-            members = np.column_stack([own, rng.integers(len(recent), size=(len(batch), 3))])
-            sources = [recent[i] for i in rng.permuted(members, axis=1).flat]
+            partners = rng.integers(len(recent), size=(len(batch), CANDIDATES - 1))
+            sources = [recent[i] for i in np.column_stack([own, partners]).flat]
             patches, colours, targets = (
                 staged(array, torch.float32, self.device).to(self.device, non_blocking=True)
                 for array in plan_mosaics(sources, self.imgsz, rng)

@@ -78,6 +78,16 @@ class Cells:
         return [Crop(self.sample, Window(*xy, *self.size.tolist())) for xy in corners.tolist()]
 
 
+def crop_side(framing: Framing) -> int:
+    return max(1, round(framing.imgsz / framing.scale))
+
+
+def epoch_length(samples: Sequence[Sample], framing: Framing) -> int:
+    """Its whole images and its crops."""
+    side = crop_side(framing)
+    return sum(len(Cells(s, side)) if framing.is_scene(s.size) else 1 for s in samples)
+
+
 class Scenes:
     """It keeps the latest open, within `budget` bytes for those that are decoded whole."""
 
@@ -88,7 +98,7 @@ class Scenes:
         opener: Callable[[Sample], Raster],
         budget: int,
     ) -> None:
-        side = max(1, round(framing.imgsz / framing.scale))
+        side = crop_side(framing)
         self.cells, self.zoom = [Cells(sample, side) for sample in samples], framing.imgsz / side
         self.count = sum(map(len, self.cells))
         largest = max((min(math.prod(s.size), MOST_PIXELS_AT_ONCE) for s in samples), default=1)

@@ -15,6 +15,15 @@ Result = TypeVar("Result")
 MOST_LANES = 8  # each holds an image's maps
 
 
+def thread_pool(workers: int, threads: int = 1) -> ThreadPoolExecutor:
+    """Each worker gets `threads` for its kernels.
+
+    Once there are more of OpenMP's threads than cores, they all sleep between kernels, and training
+    takes half as long again.
+    """
+    return ThreadPoolExecutor(workers, initializer=_take_threads, initargs=(threads,))
+
+
 def map_ahead(
     function: Callable[[Item], Result],
     items: Iterable[Item],
@@ -24,7 +33,7 @@ def map_ahead(
 ) -> Generator[Result]:
     """The results in order, with up to `ahead` more under way. Each worker gets `threads`."""
     pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(workers, initializer=_take_threads, initargs=(threads,))
+    pool = thread_pool(workers, threads)
     try:
         for item in items:
             pending.append(pool.submit(function, item))
@@ -54,9 +63,7 @@ def map_batches(
     # A GPU computes while the next batches are made. On a CPU that would stall the kernels.
     ahead = 4 if device.type == "cuda" else 0
     pending: deque[list[Future[Result]]] = deque()
-    with ThreadPoolExecutor(
-        torch.get_num_threads(), initializer=_take_threads, initargs=(1,)
-    ) as pool:
+    with thread_pool(torch.get_num_threads()) as pool:
         for batch in batches:
             pending.append([pool.submit(function, item) for item in batch])
             if len(pending) > ahead:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rsfast import ops
-from rsfast.data.augment import Source, plan_mosaics
+from rsfast.data.augment import CANDIDATES, Source, plan_mosaics
 from rsfast.models import create_model
 from rsfast.models.ssd import FOCAL_GAMMA, NEGATIVES_A_MATCH
 from rsfast.models.ssd.head import Head
@@ -221,8 +221,10 @@ class Mosaics(nn.Module):
     def __init__(self, batch: int, bands: int, size: int) -> None:
         super().__init__()
         self.shape, area = (bands, size, size), size * size
-        sources = [Source(i, (size, size // 2 + i), np.zeros((0, 5))) for i in range(4)] * batch
-        patches = plan_mosaics(sources, size, np.random.default_rng(0)).patches
+        sources = [Source(i, (size, size // 2 + i), np.zeros((0, 5))) for i in range(4)]
+        patches = plan_mosaics(
+            sources * (batch * CANDIDATES // 4), size, np.random.default_rng(0)
+        ).patches
         pool = torch.randint(256, (4, area, padded_bands(bands)), dtype=torch.uint8)
         self.register_buffer("pool", pool, persistent=False)
         self.register_buffer("patches", torch.from_numpy(patches), persistent=False)

@@ -25,7 +25,7 @@ from rsfast.inference.detections import Detections, Options
 from rsfast.inference.folding import FoldedModel, for_inference
 from rsfast.inference.folding.model import Candidates
 from rsfast.inference.scenes import Grid, merge_tiles, read_tiles
-from rsfast.models.weights import Weights, load_weights
+from rsfast.models.weights import BUNDLED, Weights, load_weights
 from rsfast.ops import nms
 from rsfast.ops.decoding import LABEL, SCORE
 from rsfast.ops.devices import inference_dtype, resolve_device
@@ -247,12 +247,17 @@ def _is_flat(pixels: np.ndarray) -> bool:
 
 
 def load(
-    weights: StrPath, device: str | int | torch.device | None = None, precision: str = "auto"
+    weights: StrPath | None = None,
+    device: str | int | torch.device | None = None,
+    precision: str = "auto",
 ) -> Detector:
     """Open a weights file, on a GPU if there is one.
 
+    Without `weights`, it is the bundled RS-FeatFuseNet. That knows NWPU VHR-10's ten classes, and
+    is for research only.
+
     `precision` is "float32", "bfloat16" or "float16". "auto" is the fastest on this hardware.
     """
-    loaded = load_weights(weights)
+    loaded = load_weights(BUNDLED if weights is None else weights)
     loaded.model.place(resolve_device(device))
     return Detector(loaded, precision)

@@ -29,6 +29,7 @@ class DetectionModel(nn.Module, ABC):
     LEAST_SIDE: ClassVar[int]  # of a padded image
     NMS_IOU: ClassVar[float]
     HAS_BACKGROUND: ClassVar[bool]  # an output before those of the classes
+    TUNING_PACE: ClassVar[float] = 1.0  # scales the learning rates where a run starts from weights
 
     # Takes the maps of `features`. Its result has `decode()` and `log_odds()`. Its `boxes` and
     # `classes` have a branch for each map, whose outputs its `anchored` puts together.
@@ -48,14 +49,26 @@ class DetectionModel(nn.Module, ABC):
 
     @abstractmethod
     def learning_rates(self) -> list[tuple[list[nn.Parameter], float]]:
-        """Every parameter, with the rate that suits it under Adam."""
+        """Every parameter, with the peak learning rate that suits it."""
+
+    def prime(self) -> None:
+        """Change the fresh parameters that a short run does better to start otherwise."""
+
+    def last_layers(self, kinds: Sequence[str] = ("boxes", "classes")) -> dict[str, nn.Module]:
+        """The convolutions that give the head's logits, by name."""
+        found = {}
+        for kind in kinds:
+            for level, branch in self.head.get_submodule(kind).named_children():
+                layers = branch.named_modules(prefix=f"head.{kind}.{level}")
+                *_, (name, last) = (pair for pair in layers if isinstance(pair[1], nn.Conv2d))
+                found[name] = last
+        return found
 
     def class_outputs(self) -> dict[str, Tensor]:
         """Views of the parameters of the last class layers, with the classes first."""
         width, found = self.architecture.num_classes + self.HAS_BACKGROUND, {}
-        for path, branch in self.head.get_submodule("classes").named_children():
-            *_, (name, last) = (p for p in branch.named_modules() if isinstance(p[1], nn.Conv2d))
-            for key, parameter in last.named_parameters(f"head.classes.{path}.{name}"):
+        for path, last in self.last_layers(["classes"]).items():
+            for key, parameter in last.named_parameters(path):
                 found[key] = parameter.unflatten(0, (-1, width)).transpose(0, 1)
         return found
 

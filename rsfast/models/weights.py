@@ -23,6 +23,7 @@ from rsfast.names import positions_of
 # bands and scaling, which then are 8-bit RGB. Format 1 also lacks the architecture's backbone and
 # loss, which then are the name's.
 KEY, FORMAT_VERSION = "rsfast", 4
+BUNDLED = Path(__file__).with_name("bundled") / "rs-featfusenet-nwpu.safetensors"
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ from rsfast.training.history import Epoch
 from rsfast.training.settings import Settings
 from rsfast.training.trainer import AVERAGE, part_of
 
-# Format 1 lacks the scale and the range. Its runs resized every image whole.
-KEY, FORMAT_VERSION = "rsfast-run", 2
+# Format 2 has AdamW's state for Muon's matrices too. Format 1 also lacks the scale and the range,
+# and its runs resized every image whole.
+KEY, FORMAT_VERSION = "rsfast-run", 3
 
 
 @dataclass(frozen=True)

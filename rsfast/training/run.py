@@ -4,7 +4,7 @@ import math
 import shlex
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -14,6 +14,7 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from rsfast.data.workers import thread_pool
 from rsfast.evaluation import Metrics
 from rsfast.evaluation.report import write_report
 from rsfast.files import StrPath
@@ -60,6 +61,7 @@ def train(
     box_loss: str | None = None,
     gamma: float | None = None,
     focus: str | None = None,
+    esha_residual: bool | None = None,
     imgsz: int | None = None,
     batch: int | None = None,
     precision: str | None = None,
@@ -73,14 +75,15 @@ def train(
     progress: bool = True,
     until: Callable[[Epoch], bool] | None = None,
 ) -> TrainingResult:
-    """Train a detector on a folder of labelled images, by default for 100 epochs in batches of 16.
+    """Train a detector on a folder of labelled images, by default for 100 epochs.
 
     `format`, `bands` and the two splits choose what is read. Deep values are scaled by
     `value_range`, or by what the images show. Scenes are cropped at random, at their own resolution
     or `scale` times that; "fit" resizes every image whole. `weights` to start from are rsfast's,
     or an Ultralytics checkpoint of YOLOv8n. `model` defaults to that of rsfast's weights, or else
-    to "rs-featfusenet". `backbone` to `focus` are those of `create_model`. `imgsz` defaults to 640,
-    or to 300 for ssd and fessd. `precision` defaults to the narrowest that the hardware has.
+    to "rs-featfusenet". `backbone` to `esha_residual` are those of `create_model`. `imgsz` defaults
+    to 640, or to 300 for ssd and fessd. `batch` defaults to a hundredth of the images, from 4 to
+    16. `precision` defaults to the narrowest that the hardware has.
     `cache` is the GB of decoded images to keep on the device. `graphs` replays each step on a GPU
     from a CUDA graph. `out` defaults to a new folder under runs/. `resume` goes on with the run in
     `out`, or with the latest, under its own settings. Training ends early after an epoch for which
@@ -173,7 +176,7 @@ def _run_epochs(
         description = f"epoch {len(session.history) + 1}/{epochs}  loss {loss:.3f}"
         bar.update(task, advance=1, description=description)
 
-    with bar, ThreadPoolExecutor(1) as writer:
+    with bar, thread_pool(1) as writer:
         saving: Future[None] = writer.submit(lambda: None)
         while len(session.history) < epochs:
             epoch = session.run_epoch(on_step)

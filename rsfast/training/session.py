@@ -10,7 +10,7 @@ import torch
 from rsfast.bands import Scaling, bands_named, limits_named, text_of
 from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
-from rsfast.data.crops import framing_for
+from rsfast.data.crops import epoch_length, framing_for
 from rsfast.data.pool import CPU_BUDGET
 from rsfast.data.rasters import open_source
 from rsfast.data.rasters.choice import Choice
@@ -29,6 +29,8 @@ from rsfast.training.start import OPTIONS, initial_model
 from rsfast.training.trainer import Trainer
 
 IMAGES_FOR_SCALING = 100
+# Few images need small batches, or an epoch has too few updates. Many get what fills a GPU better.
+BATCHES, UPDATES_AN_EPOCH = (4, 16), 100
 
 
 class Session:
@@ -54,15 +56,17 @@ class Session:
             raise ValueError(f"The processes of this run see different data in {settings.data}.")
 
         model = self._model(settings, earlier, tell).place(device)
-        self.settings = settings = self._decided(settings, model)
-        imgsz, share = model.training_size(settings.imgsz), -(-settings.batch // processes.count)
+        settings = self._decided(settings, model)
+        imgsz = model.training_size(settings.imgsz)
         self.dtype = DTYPES.get(settings.precision) or training_dtype(device)
         framing = framing_for(
             self.train + self.val, imgsz, settings.scale, on_map=data.format == "geo"
         )
+        batch = settings.batch or _usual_batch(epoch_length(self.train, framing), processes.count)
+        self.settings, share = replace(settings, batch=batch), -(-batch // processes.count)
         scaling = earlier.averaged().scaling if earlier else self._scaling(settings)
         self.batches = TrainingBatches(
-            *(self.train, framing, settings.batch, settings.seed, device, self.dtype),
+            *(self.train, framing, batch, settings.seed, device, self.dtype),
             *(cache_bytes, data.bands, processes, scaling),
         )
         if device.type == "cpu":
@@ -70,7 +74,10 @@ class Session:
         if settings.sync_bn:
             model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
         steps, graphs = settings.epochs * len(self.batches), graphs and not settings.sync_bn
-        self.trainer = Trainer(model, steps, self.dtype, graphs=graphs, processes=processes)
+        pace = model.TUNING_PACE if settings.weights or settings.pretrained else 1.0
+        self.trainer = Trainer(
+            model, steps, self.dtype, graphs=graphs, processes=processes, pace=pace
+        )
         self.history: list[Epoch] = list(earlier.history) if earlier else []
         self.best: Metrics | None = earlier.best if earlier else None
         if earlier:
@@ -151,8 +158,14 @@ class Session:
         )
 
 
+def _usual_batch(images: int, processes: int) -> int:
+    """A multiple of the processes, so that none repeats an image."""
+    batch = min(max(images // UPDATES_AN_EPOCH, BATCHES[0]), BATCHES[1])
+    return batch + -batch % processes
+
+
 def _check_processes(settings: Settings, device: torch.device, processes: Processes) -> None:
-    if settings.batch < processes.count:
+    if settings.batch and settings.batch < processes.count:
         raise ValueError(
             f"{processes.count} processes cannot share a batch of {settings.batch}. Raise --batch."
         )

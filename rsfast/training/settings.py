@@ -30,9 +30,10 @@ class Settings:
     box_loss: str | None = None
     gamma: float | None = None
     focus: str | None = None
+    esha_residual: bool | None = None
     epochs: int = 100
     imgsz: int | None = None
-    batch: int = 16
+    batch: int | None = None
     precision: str = "auto"
     seed: int = 0
     sync_bn: bool = False
@@ -41,7 +42,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, least in (("epochs", 1), ("batch", 1), ("seed", 0)):
-            if not least <= (value := getattr(self, name)) < 2**63:
+            if (value := getattr(self, name)) is not None and not least <= value < 2**63:
                 raise ValueError(f"{name} must be at least {least}, not {value}.")
         dtype_named(self.precision)
 

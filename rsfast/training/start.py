@@ -12,7 +12,7 @@ from rsfast.names import positions_of
 from rsfast.training.settings import Settings
 
 DEFAULT_MODEL = "rs-featfusenet"
-OPTIONS = ("backbone", "box_loss", "gamma", "focus")
+OPTIONS = ("backbone", "box_loss", "gamma", "focus", "esha_residual")
 
 
 def initial_model(
@@ -23,13 +23,16 @@ def initial_model(
     options = {key: value for key in OPTIONS if (value := getattr(settings, key)) is not None}
     options |= {"num_classes": len(names), "in_channels": bands}
     if weights is None:
-        return create_model(name or DEFAULT_MODEL, pretrained=settings.pretrained, **options)
+        model = create_model(name or DEFAULT_MODEL, pretrained=settings.pretrained, **options)
+        model.prime()
+        return model
     if settings.pretrained:
         raise ValueError("Start from either weights or a pretrained backbone, not from both.")
     source = load_weights(weights)
     start = source.model.architecture
     name = name or (DEFAULT_MODEL if is_torch_file(weights) else start.name)
     model = create_model(name, **_inherited(start, name, options) | options)
+    model.prime()
     if fresh := copy_fitting_tensors(source, model, names):
         layers = dict.fromkeys(tensor.rpartition(".")[0] for tensor in fresh)
         tell(f"{weights} has nothing that fits these layers: {', '.join(layers)}.")

@@ -1,4 +1,4 @@
-"""Updates a model: AdamW with warm-up and linear decay, clipping, and a weight average."""
+"""Updates a model: the optimiser with warm-up and linear decay, clipping, and a weight average."""
 
 import copy
 import math
@@ -16,10 +16,11 @@ from rsfast.ops.graphs import CudaCapture
 from rsfast.processes import ALONE, Processes
 from rsfast.training.gradients import Gradients
 from rsfast.training.graphs import ReplayedGradients
+from rsfast.training.optimiser import Optimiser
 
-FINAL_SHARE, WEIGHT_DECAY, LARGEST_GRADIENT = 0.02, 0.02, 10.0
+FINAL_SHARE, LARGEST_GRADIENT = 0.02, 10.0
 STEPS_A_GPU_READ = 32  # reading the losses waits for the GPU, and leaves it idle
-LIVE, AVERAGE, SCALER = "live", "average", "scaler"  # parts of a snapshot, beside Adam's
+LIVE, AVERAGE, SCALER = "live", "average", "scaler"  # parts of a snapshot, beside the optimiser's
 
 
 class Trainer:
@@ -31,7 +32,9 @@ class Trainer:
         *,
         graphs: bool = True,
         processes: Processes = ALONE,
+        pace: float = 1.0,
     ) -> None:
+        """`pace` multiplies the model's learning rates."""
         if processes.joined:
             model.load_state_dict(processes.follow(_on_host(model.state_dict())))
         self.processes = processes
@@ -39,12 +42,7 @@ class Trainer:
         self.average = copy.deepcopy(model).eval().requires_grad_(False)
         self.parameters = list(model.parameters())
         self.device = self.parameters[0].device
-        groups: list[dict[str, Any]] = []
-        for parameters, rate in model.learning_rates():
-            for decay, is_matrix in ((WEIGHT_DECAY, True), (0.0, False)):
-                members = [p for p in parameters if (p.dim() > 1) is is_matrix]
-                groups.append({"params": members, "weight_decay": decay, "peak_lr": rate})
-        self.optimiser = torch.optim.AdamW(groups, fused=True)
+        self.optimiser, self.pace = Optimiser(model), pace
         # The losses are means, and their gradients start large: more would waste steps on overflow.
         self.scaler = torch.GradScaler(self.device.type, 2.0**10, enabled=dtype is torch.float16)
         eager = Gradients(model, dtype, self.scaler)
@@ -92,7 +90,7 @@ class Trainer:
         warm_up = min(1.0, self.taken / min(300, max(1, self.steps // 10)))
         decay = 1 - (1 - FINAL_SHARE) * (self.taken - 1) / self.steps
         for group in self.optimiser.param_groups:
-            group["lr"] = group["peak_lr"] * warm_up * decay
+            group["lr"] = group["peak_lr"] * self.pace * warm_up * decay
         self.scaler.step(self.optimiser)
         self.scaler.update()
         # The average reaches back over about a twentieth of the steps so far.
@@ -112,12 +110,7 @@ class Trainer:
         self.taken, self.fresh_norms = taken, []
         self.model.load_state_dict(part_of(snapshot, LIVE))
         self.average.load_state_dict(part_of(snapshot, AVERAGE))
-        for name, p in self.model.named_parameters():
-            if f"step/{name}" in snapshot:  # under loss scaling, every step may have been skipped
-                state = self.optimiser.state[p]
-                state["step"] = snapshot[f"step/{name}"].to(self.device, copy=True)
-                for key in ("exp_avg", "exp_avg_sq"):  # the fused step needs the parameter's layout
-                    state[key] = torch.empty_like(p).copy_(snapshot[f"{key}/{name}"])
+        self.optimiser.restore(dict(self.model.named_parameters()), snapshot)
         if scaler := part_of(snapshot, SCALER):
             self.scaler.load_state_dict({key: value.item() for key, value in scaler.items()})
 

@@ -19,8 +19,9 @@ MODELS = [
 pytestmark = pytest.mark.parametrize(("name", "options"), MODELS)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dynamo", [False, True])
 def test_onnx(name, options, dynamo, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     model = rsfast.create_model(name, 3, **options).eval()

@@ -11,6 +11,11 @@ from rsfast.ops.operator import Operator
 from tests.ops.helpers import force_convolution_kernels
 
 GPU = "cuda" if torch.cuda.is_available() else kernels.INTERPRETER
+# The two sets for AVX-512 differ in two functions, so a machine that has both takes one by default.
+SETS = [
+    pytest.param(name, marks=[pytest.mark.slow] * (f"{name}bf16" in kernels.instruction_sets()))
+    for name in kernels.instruction_sets()
+]
 
 
 @pytest.fixture(autouse=True)
@@ -53,13 +58,13 @@ def on_kernels(name, launches):
     assert launches, "no kernel ran"
 
 
-@pytest.fixture(params=[*kernels.instruction_sets(), GPU])
+@pytest.fixture(params=[*SETS, GPU])
 def device(request, launches, always_kernels):
     """Runs a test on each instruction set, then on the GPU or in Triton's interpreter."""
     yield from on_kernels(request.param, launches)
 
 
-@pytest.fixture(params=[*kernels.instruction_sets(), *(["cuda"] if GPU == "cuda" else [])])
+@pytest.fixture(params=[*SETS, *(["cuda"] if GPU == "cuda" else [])])
 def native_device(request, launches, always_kernels):
     """The same without the interpreter, for large inputs and for ops that have no Triton kernel."""
     yield from on_kernels(request.param, launches)

@@ -125,7 +125,7 @@ def test_the_other_losses_replay_from_a_graph(name, options):
 
 @pytest.mark.parametrize("cache_bytes", [0, None])
 def test_batches_equal_the_cpus(scenes, monkeypatch, cache_bytes):
-    monkeypatch.setattr("rsfast.data.batches.WINDOW_PIXELS", 0)
+    monkeypatch.setattr("rsfast.data.batches.WINDOW_BYTES", 0)
     samples = open_dataset(scenes).samples
     on_cpu, on_gpu = (
         list(

@@ -26,7 +26,7 @@ def compile_for_gpus(*arguments, program="compile_for_gpus"):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
-QUICK = [(86, "float32"), (90, "bfloat16")]  # the tightest fit, and what a GPU trains in
+QUICK = [(90, "bfloat16")]  # what a GPU trains in. The tightest fit has a test of its own.
 EVERY_PAIR = [
     pytest.param(*pair, marks=[] if pair in QUICK else pytest.mark.slow)
     for pair in product(SHARED_MEMORY, ["float32", "bfloat16", "float16"])

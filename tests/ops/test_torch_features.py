@@ -63,6 +63,7 @@ def test_compile_with_free_sizes(any_device, name, launches):
     assert "torch.ops.rsfast" in counter.graphs[-1].code
 
 
+@pytest.mark.slow
 def test_compile_with_inductor(any_device):
     torch.compiler.reset()
     chain, inputs = (

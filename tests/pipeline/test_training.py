@@ -11,7 +11,7 @@ from rsfast.data import open_dataset
 from rsfast.data.batches import TrainingBatches
 from rsfast.models.weights import load_weights
 from rsfast.ops.devices import training_dtype
-from rsfast.training import memory
+from rsfast.training import memory, session
 from rsfast.training.trainer import Trainer
 from tests.data.helpers import write_vedai
 from tests.models.helpers import random_targets
@@ -68,6 +68,22 @@ def test_one_seed_gives_the_same_weights_and_leaves_the_global_generator_alone(s
     first, again, other = (run.last.read_bytes() for run in runs)
     assert first == again != other
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("images", "processes", "batch"),
+    [(3, 1, 4), (450, 1, 4), (900, 2, 10), (10**5, 1, 16), (450, 8, 8)],
+)
+def test_the_batch_grows_with_the_data(images, processes, batch):
+    assert session._usual_batch(images, processes) == batch
+
+
+def test_primed_boxes_give_a_small_object_a_target_from_the_first_step():
+    images, targets = torch.rand(2, 3, 128, 128), torch.tensor([[0, 0, 60.0, 60, 72, 72]])
+    model = rsfast.create_model("yolov8n", 2)
+    starved = model(images, targets)["box"]
+    model.prime()
+    assert model(images, targets)["box"] > 100 * starved
 
 
 def test_earlier_runs_and_the_data_are_left_alone(scenes, tmp_path, monkeypatch):

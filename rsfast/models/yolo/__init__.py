@@ -1,5 +1,6 @@
 """The YOLO family: a host, with ESHA before its coarsest head and PFEM in its neck on request."""
 
+import torch
 from torch import Tensor, nn
 
 from rsfast import ops
@@ -11,13 +12,15 @@ from rsfast.nn import ESHA, BoxLoss
 from rsfast.ops.detection_loss.predictions import Predictions
 
 STRIDES = (4, 8, 16, 32)  # a model has the last two, three or four
-LEARNING_RATE = 2e-3
+LEARNING_RATE = 1e-2
+BIN_SLOPE = 0.5
 
 
 class YoloModel(DetectionModel):
     LOSS_NAMES = ("box", "cls", "dfl")
     IMGSZ, LEAST_SIDE = 640, STRIDES[-1]
     NMS_IOU, HAS_BACKGROUND = 0.7, False
+    TUNING_PACE = 0.2
     TRAINING_SIZES = range(2 * STRIDES[-1], LARGEST_SIZE + 1, SIZE_STEP)
 
     def __init__(self, architecture: Architecture, pretrained: bool = False) -> None:
@@ -54,6 +57,16 @@ class YoloModel(DetectionModel):
             running_mean=box.running_mean,
             momentum=box.momentum,
         )
+
+    @torch.no_grad()
+    def prime(self) -> None:
+        """Boxes start 3 strides wide, and not 15.
+
+        Wide ones overlap a small object so little that the assigner's 1e-9 swamps its targets.
+        """
+        for layer in self.last_layers(["boxes"]).values():
+            bins = layer.get_parameter("bias").view(4, -1)
+            bins -= BIN_SLOPE * torch.arange(bins.shape[1])
 
     def learning_rates(self) -> list[tuple[list[nn.Parameter], float]]:
         return [(list(self.parameters()), LEARNING_RATE)]

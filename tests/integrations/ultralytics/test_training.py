@@ -29,7 +29,9 @@ def validation_losses(yolo):
     return torch.tensor([[float(v) for k, v in row.items() if "val/" in k] for row in rows])
 
 
-@pytest.mark.parametrize("name", ["yolov8n", "yolo11n", "yolov5n"])
+@pytest.mark.parametrize(
+    "name", ["yolov8n", "yolo11n", pytest.param("yolov5n", marks=pytest.mark.slow)]
+)
 def test_loss_curves_match(ultralytics, fused_yolo, settings, launches, always_kernels, name):
     settings |= {"epochs": 3, "imgsz": 128, "close_mosaic": 1, "nbs": 8, "optimizer": "SGD"}
     settings |= {"lr0": 0.001, "warmup_bias_lr": 0.001}
