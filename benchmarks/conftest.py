@@ -89,5 +89,7 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write(f"\n{text}")
         if folder := config.getoption("--report"):
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / f"{device.type}.md").write_text(f"{text}\n![Speed-ups]({device.type}.png)\n")
-            report.plot(rows, folder / f"{device.type}.png")
+            if rows:
+                report.plot(rows, folder / f"{device.type}.png")
+                text += f"\n![Speed-ups]({device.type}.png)\n"
+            (folder / f"{device.type}.md").write_text(text)
