@@ -16,6 +16,9 @@ from rsfast.data.dataset import LEAST_VISIBLE
 SCALES, BRIGHTNESS, SATURATION = (0.6, 1.5), (0.7, 1.3), (0.5, 1.5)
 STRETCHES = (0.9, 1.1)  # of each axis alone
 MARGIN = 0.1  # of the mosaic's side: how much wider a piece is than its object
+# A model that sees only dense mosaics misses plain objects in whole images. So as a run goes on, up
+# to this share of the mosaics get wide margins, which leave a few pieces or one.
+WIDE_SHARE, WIDE_MARGINS = 0.8, (0.3, 1.2)
 CANDIDATES = 40  # for a mosaic. It takes as many as fill it.
 AIMED_SHARE = 0.8  # of the pieces. The others lie anywhere, so that all the ground is learned.
 
@@ -34,10 +37,12 @@ class Plan(NamedTuple):
     targets: np.ndarray  # (T, 6), as a model takes them
 
 
-def plan_mosaics(sources: Sequence[Source], size: int, rng: np.random.Generator) -> Plan:
+def plan_mosaics(
+    sources: Sequence[Source], size: int, rng: np.random.Generator, progress: float = 0
+) -> Plan:
     """Each run of CANDIDATES sources makes one square image, which always shows the first.
 
-    Arrays are (source, x or y) unless noted.
+    `progress` is the share of the run that is done. Arrays are (source, x or y) unless noted.
     """
     count, images = len(sources), len(sources) // CANDIDATES
     upright = np.array([source.size for source in sources])
@@ -57,7 +62,9 @@ def plan_mosaics(sources: Sequence[Source], size: int, rng: np.random.Generator)
     own = np.arange(count).repeat([len(source.rows) for source in sources])
     chosen, aim = _one_of_each_source(own, rows[:, 0].astype(int), rng), np.zeros((count, 2, 2))
     aim[own[chosen]] = placed(rows[chosen, 1:], own[chosen])
-    sides = (aim[:, 1] - aim[:, 0]).max(1, keepdims=True) + MARGIN * size
+    is_wide = rng.random(images) < WIDE_SHARE * progress
+    margins = np.where(is_wide, rng.uniform(*WIDE_MARGINS, images), MARGIN).repeat(CANDIDATES)
+    sides = ((aim[:, 1] - aim[:, 0]).max(1) + margins * size)[:, None]
     low, extent = _laid_out(np.minimum(sides, scaled).prod(1).reshape(images, -1), size, rng)
     extent = np.minimum(extent, scaled)
 

@@ -57,8 +57,8 @@ class TrainingBatches:
     def __len__(self) -> int:
         return self.count
 
-    def epoch(self, number: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Images (B, bands, imgsz, imgsz) and targets (T, 6), on the device."""
+    def epoch(self, number: int, progress: float = 0) -> Iterator[tuple[Tensor, Tensor]]:
+        """Images (B, bands, imgsz, imgsz) and targets (T, 6), on the device. See plan_mosaics."""
         pool, rng = self.pool, np.random.default_rng([self.seed, number])
         items, order = pool.draw(rng), np.arange(pool.count)
         # Near-equal batches, since a small last one would disturb the batch norms.
@@ -79,7 +79,7 @@ class TrainingBatches:
             sources = [recent[i] for i in np.column_stack([own, partners]).flat]
             patches, colours, targets = (
                 staged(array, torch.float32, self.device).to(self.device, non_blocking=True)
-                for array in plan_mosaics(sources, self.imgsz, rng)
+                for array in plan_mosaics(sources, self.imgsz, rng, progress)
             )
             shape = (len(pool.bands), self.imgsz, self.imgsz)
             yield ops.mosaic(pool.pixels, patches, colours, shape, PADDING, self.dtype), targets

@@ -96,7 +96,8 @@ class Session:
 
     def run_epoch(self, on_step: Callable[[float], None]) -> Epoch:
         number, start, losses = len(self.history) + 1, time.perf_counter(), []
-        for step in self.trainer.fit(self.batches.epoch(number)):
+        batches = self.batches.epoch(number, (number - 0.5) / self.settings.epochs)
+        for step in self.trainer.fit(batches):
             losses.append(step)
             on_step(sum(step.values()))
         found = self.validate()

@@ -64,6 +64,15 @@ def test_small_objects_come_by_the_dozen_and_large_ones_still_whole(side, least)
     assert (sides.max(1) < 1.23 * sides.min(1)).sum() > 30 * least  # as square as a stretch leaves
 
 
+def test_late_mosaics_are_mostly_of_a_few_wide_pieces():
+    sources, rng = sources_with([[0, 200, 200, 230, 230]], 200), np.random.default_rng(0)
+    for progress, share in ((0, 0), (0.5, 0.4), (1, 0.8)):
+        patches = plan_mosaics(sources, 640, rng, progress).patches
+        pieces = (patches[..., 5:7] > patches[..., 3:5]).all(2).sum(1)
+        assert (pieces < 10).mean() == pytest.approx(share, abs=0.1)
+    assert pieces.min() == 1
+
+
 def test_a_rare_class_is_aimed_at_as_often_as_its_common_neighbours(monkeypatch):
     monkeypatch.setattr(augment, "AIMED_SHARE", 1)
     rows = [[1, 10, 10, 20, 20], *[[0, 600, 600, 610, 610]] * 9]

@@ -128,7 +128,7 @@ def test_the_box_loss_is_trained_with_stored_and_inherited(scenes, tmp_path):
 def test_a_loss_that_is_not_finite_never_reaches_the_saved_weights(scenes, tmp_path, monkeypatch):
     epoch = TrainingBatches.epoch
 
-    def spoiled(batches, number):
+    def spoiled(batches, number, _):
         return ((images / (2 - number), targets) for images, targets in epoch(batches, number))
 
     monkeypatch.setattr(TrainingBatches, "epoch", spoiled)
