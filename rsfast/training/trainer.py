@@ -77,7 +77,7 @@ class Trainer:
                 yield dict(zip(self.model.LOSS_NAMES, values, strict=False))
 
     def step(self, images: Tensor, targets: Tensor) -> Tensor:
-        """Returns the losses, then the gradient's norm, and reads nothing on the host."""
+        """Returns the losses, then the gradient's norm. Only loss scaling reads on the host."""
         losses = self.gradients(images, targets)
         while self.fresh_norms:
             _forget_initial_statistics(self.fresh_norms.pop())
