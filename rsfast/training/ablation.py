@@ -68,7 +68,9 @@ def ablate(
     table, findings = Path(out, TABLE), {row.title: Finding(row.title) for row in ROWS}
     for seed in range(seeds):
         for row in (row for row in ROWS if row.repeated or seed == 0):
-            own = options | row.options | {"out": Path(out, row.folder(seed)), "seed": seed}
+            own: dict[str, Any] = dict(
+                options, **row.options, out=Path(out, row.folder(seed)), seed=seed
+            )
             result = train(data, row.model, epochs, resume=True, **own)
             findings[row.title].map50.append(result.history[-1].map50)
             findings[row.title].map50_95.append(result.history[-1].map50_95)

@@ -24,7 +24,7 @@ def test_boxes_stay_on_their_objects(seed):
     painted = ops.mosaic(torch.from_numpy(images).flatten(1, 2), patches, colours, (3, 128, 128))
     pixels = 255 * painted.permute(0, 2, 3, 1).numpy()
     strong = pixels - pixels.min(3, keepdims=True) > 40
-    assert len(targets) > 6
+    assert set(plan.targets[:, 0]) == {0, 1}
     for image, label, *box in plan.targets.tolist():
         pieces, centre = plan.patches[int(image), :, 3:7], np.reshape(box, (2, 2)).mean(0)
         (piece,) = pieces[((pieces[:, :2] < centre) & (centre < pieces[:, 2:])).all(1)].astype(int)

@@ -26,7 +26,7 @@ def compile_for_gpus(*arguments, program="compile_for_gpus"):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
-QUICK = [(90, "bfloat16")]  # what a GPU trains in. The tightest fit has a test of its own.
+QUICK = [(90, "bfloat16")]  # what a GPU trains in
 EVERY_PAIR = [
     pytest.param(*pair, marks=[] if pair in QUICK else pytest.mark.slow)
     for pair in product(SHARED_MEMORY, ["float32", "bfloat16", "float16"])
@@ -58,7 +58,8 @@ def test_a_folded_models_kernels_fit_without_spills(job, capability, dtype):
     assert [k for k in found if k["shared"] > SHARED_MEMORY[capability] or k["stack"]] == []
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_unusual_shapes_fit_the_smallest_shared_memory(dtype):
     found = compile_for_gpus("unusual_shapes", 86, dtype)
     assert len({k["kernel"] for k in found}) == KERNELS + 1  # and the probe
