@@ -20,7 +20,7 @@ def test_boxes_stay_on_their_objects(seed):
         sources.append(Source(label, (128, 90), np.array([[label, x, y, x + w, y + h]], float)))
     before = [source.rows.copy() for source in sources]
     plan = plan_mosaics(sources * (CANDIDATES // 2), 128, rng)
-    patches, colours, targets = map(torch.from_numpy, plan)
+    patches, colours, _ = map(torch.from_numpy, plan)
     painted = ops.mosaic(torch.from_numpy(images).flatten(1, 2), patches, colours, (3, 128, 128))
     pixels = 255 * painted.permute(0, 2, 3, 1).numpy()
     strong = pixels - pixels.min(3, keepdims=True) > 40
