@@ -1,4 +1,4 @@
-// Batches of small float32 matrix products. On AMD's CPUs, PyTorch's run at a third of this speed.
+// Batches of small float32 matrix products. On AMD's CPUs, PyTorch's are slower.
 #include "cpu/gemm.h"
 #include "cpu/kernels.h"
 
