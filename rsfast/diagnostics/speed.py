@@ -19,6 +19,9 @@ from rsfast.ops.tuning import keeping_freed_memory
 from rsfast.training.memory import saved_bytes
 
 
+GPU_SHARE = 0.1  # of a CPU's time in a race. A GPU still takes more steps.
+
+
 @dataclass(frozen=True)
 class Setting:
     device: torch.device
@@ -55,7 +58,7 @@ class Contender:
     """One way to run a case: "fused", "eager" or "compiled", in one memory format."""
 
     def __init__(self, case: Case, setting: Setting, way: str, layout: str) -> None:
-        self.setting, self.way, self.layout = setting, way, layout
+        self.setting, self.way, self.layout, self.device = setting, way, layout, setting.device
         self.backend = "fused" if way == "fused" else "reference"
         with seeded(0):
             module, inputs = case.module(), case.inputs()
@@ -112,7 +115,9 @@ class Contender:
 def race(contenders: Mapping[str, Contender], seconds: float) -> dict[str, float]:
     """Each contender's median milliseconds, over five turns that take about `seconds` in all."""
     for contender in contenders.values():
-        contender.run(0, at_least=2)
+        contender.run(0, at_least=3)  # CUDA graphs are made at the second or third call
+    if contender.device.type == "cuda":
+        seconds *= GPU_SHARE
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(5):
         for name, contender in contenders.items():

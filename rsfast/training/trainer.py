@@ -40,16 +40,16 @@ class Trainer:
         self.processes = processes
         self.model, self.steps, self.taken = model.train(), steps, 0
         self.average = copy.deepcopy(model).eval().requires_grad_(False)
-        self.parameters = list(model.parameters())
-        self.device = self.parameters[0].device
-        self.optimiser, self.pace = Optimiser(model), pace
+        self.device = next(model.parameters()).device
+        graphs = graphs and self.device.type == "cuda" and current_backend() != "reference"
+        self.optimiser, self.pace = Optimiser(model, CudaCapture() if graphs else None), pace
         # The losses are means, and their gradients start large: more would waste steps on overflow.
         self.scaler = torch.GradScaler(self.device.type, 2.0**10, enabled=dtype is torch.float16)
         eager = Gradients(model, dtype, self.scaler)
         self.flat_gradients = eager.flat
         self.statistics = [b for name, b in model.named_buffers() if "running_" in name]
         self.gradients: Callable[[Tensor, Tensor], Tensor] = eager
-        if graphs and self.device.type == "cuda" and current_backend() != "reference":
+        if graphs:
             self.gradients = ReplayedGradients(eager, CudaCapture())
         self.fresh_norms = [
             m
@@ -84,7 +84,8 @@ class Trainer:
         if self.processes.joined:
             losses = self._averaged_over_processes(losses)
         self.scaler.unscale_(self.optimiser)
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters, LARGEST_GRADIENT, foreach=True)
+        norm = self.flat_gradients.square().sum().sqrt()  # a CPU's `norm` is less exact
+        self.flat_gradients *= (LARGEST_GRADIENT / norm).clamp(max=1)
 
         self.taken += 1
         warm_up = min(1.0, self.taken / min(300, max(1, self.steps // 10)))

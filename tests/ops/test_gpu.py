@@ -108,6 +108,7 @@ def test_graphs_train_as_eager_steps_do(dtype):
         curves.append([sum(step.values()) for step in trainer.fit(batches)])
         assert trainer.model.backbone.stem[0].bn.num_batches_tracked == len(batches)
     assert len(trainer.gradients.recordings) == 2
+    assert trainer.optimiser.directions.replay is not None
     assert curves[1] == pytest.approx(curves[0], rel=0.02)
 
 

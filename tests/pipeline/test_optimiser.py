@@ -5,7 +5,8 @@ import torch
 
 import rsfast
 from rsfast.training import optimiser
-from rsfast.training.optimiser import Optimiser, levellers
+from rsfast.training.muon import MOMENTUM, levellers
+from rsfast.training.optimiser import Optimiser
 
 
 def test_levelling_is_the_polynomial_of_the_singular_values():
@@ -33,7 +34,7 @@ def test_steps_agree_with_torchs_muon_and_adamw(placed):
     matrix, others = "head.boxes.1.0.conv.weight", ("head.boxes.0.2.weight", "head.boxes.0.2.bias")
     twins = {matrix: start[matrix].flatten(1).clone(), **{n: start[n].clone() for n in others}}
     decay = {"weight_decay": optimiser.WEIGHT_DECAY}
-    muon = {"momentum": optimiser.MOMENTUM, "adjust_lr_fn": "match_rms_adamw"}
+    muon = {"momentum": MOMENTUM, "adjust_lr_fn": "match_rms_adamw"}
     theirs = [
         torch.optim.Muon([twins[matrix]], **decay, **muon),
         torch.optim.AdamW([twins[others[0]]], **decay),
