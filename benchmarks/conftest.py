@@ -20,6 +20,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--weights", type=Path, help="for the accuracy on NWPU VHR-10; default: the bundled model"
     )
+    parser.addoption("--seed", type=int, default=0, help="of the sweep's cases")
     parser.addoption("--report", type=Path, help="write the tables and the plot into this folder")
 
 

@@ -1,5 +1,6 @@
 """Ultralytics as the peer. Its import changes OMP_NUM_THREADS, so torch is imported first."""
 
+import math
 import os
 import shutil
 import tempfile
@@ -14,6 +15,7 @@ from torch import nn
 
 import rsfast
 from rsfast.data import open_dataset
+from rsfast.data.formats.nwpu import NAMES
 from rsfast.data.images import image_size
 from rsfast.diagnostics import cases
 from rsfast.diagnostics.speed import Contender
@@ -144,4 +146,26 @@ def write_dataset(data, folder):
             (labels / f"{number}.txt").write_text("".join(lines))
     path = folder / "data.yaml"
     path.write_text(f"train: images/train\nval: images/val\nnames: {list(dataset.names)}\n")
+    return path
+
+
+def write_checkpoint(path, images, passing):
+    """Ultralytics' untrained yolov8n, with biases that let so many anchors of an image pass."""
+    torch.manual_seed(0)
+    model = ultralytics().nn.tasks.DetectionModel("yolov8n.yaml", nc=10, verbose=False)
+    images = torch.stack(images) / 255
+    with torch.no_grad():
+        for norm in (m for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)):
+            norm.momentum = 1.0
+            norm.weight *= 0.5
+        for branch in model.model[-1].cv3:
+            branch[-1].bias.zero_()
+        model(images)
+        logits = model.eval()(images)[0][:, 4:].amax(1).logit()
+        for branch in model.model[-1].cv3:
+            branch[-1].bias += (
+                math.log(1 / 3) - logits.flatten().topk(passing * len(images)).values[-1]
+            )
+    model.names = dict(enumerate(NAMES))
+    torch.save({"model": model, "train_args": {"imgsz": 640}}, path)
     return path

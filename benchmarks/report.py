@@ -1,5 +1,6 @@
 """The benchmarks' tables and plot."""
 
+from statistics import median
 from typing import NamedTuple
 
 from benchmarks.papers import Printed
@@ -199,6 +200,38 @@ class Floor(NamedTuple):
         }
 
 
+class Trial(NamedTuple):
+    """One drawn case. Gains are over eager PyTorch in the same memory format."""
+
+    title: str
+    gain: float
+    first_gain: float  # of the first call
+    share: float  # of the machine's limit
+
+
+class Sweep(NamedTuple):
+    subject: str
+    trials: list[Trial]
+    target: float = 1
+
+    @property
+    def gain(self):
+        return min(trial.gain for trial in self.trials)
+
+    def cells(self):
+        _, gains, firsts, shares = zip(*self.trials, strict=True)
+        return {
+            "Subject": self.subject,
+            "Slower": f"{sum(gain < 1 for gain in gains)} of {len(gains)}",
+            "Least / median / most gain": " / ".join(
+                f"{pick(gains):.2f}x" for pick in (min, median, max)
+            ),
+            "First call": f"{median(firsts):.1f}x",
+            "Median / most share of the limit": f"{median(shares):.0%} / {max(shares):.0%}",
+            "The least is at": min(self.trials, key=lambda trial: trial.gain).title,
+        }
+
+
 def cells(row):
     found, layouts = row.found, list(reversed(row.found.fused_ms))
     return {
@@ -224,7 +257,7 @@ def tables(results, rows, machine):
         f"# Measured on {machine['device']}",
         "",
         f"torch {machine['torch']}, {machine['kernels']} kernels. `make bench` writes this page,",
-        "and [Benchmarks](../benchmarks.md) gives the method. A pair of times or speed-ups is for",
+        "and [Benchmarks](../../benchmarks.md) gives the method. A pair of times or speed-ups is for",
         "channels-last / NCHW input. Kept is the memory saved for backward, fused / eager.",
     ]
     titles = {
@@ -233,6 +266,7 @@ def tables(results, rows, machine):
         Accuracy: "Accuracy of inference",
         Model: "Models, fused / reference",
         Floor: "FESSD's step, fused / reference",
+        Sweep: "Sweep, against eager",
         Acceleration: "accelerate",
         Scan: "Scanning data",
     }

@@ -125,30 +125,9 @@ def held_out(nwpu):
     return open_dataset(nwpu).split("val")
 
 
-def write_checkpoint(path, images, passing):
-    """Ultralytics' untrained yolov8n, with biases that let so many anchors of an image pass."""
-    torch.manual_seed(0)
-    model = peer.ultralytics().nn.tasks.DetectionModel("yolov8n.yaml", nc=10, verbose=False)
-    images = torch.stack(images) / 255
-    with torch.no_grad():
-        for norm in (m for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)):
-            norm.momentum = 1.0
-            norm.weight *= 0.5
-        for branch in model.model[-1].cv3:
-            branch[-1].bias.zero_()
-        model(images)
-        logits = model.eval()(images)[0][:, 4:].amax(1).logit()
-        for branch in model.model[-1].cv3:
-            branch[-1].bias += (
-                np.log(1 / 3) - logits.flatten().topk(passing * len(images)).values[-1]
-            )
-    torch.save({"model": model, "train_args": {"imgsz": 640}}, path)
-    return path
-
-
 def test_file_to_boxes(record, device, held_out, tmp_path):
     images = [read_resized(Raster(sample.image), (640, 512)) for sample in held_out[::4]]
-    checkpoint = write_checkpoint(tmp_path / "n.pt", images, PASSING_IN_AN_IMAGE)
+    checkpoint = peer.write_checkpoint(tmp_path / "n.pt", images, PASSING_IN_AN_IMAGE)
     detector, theirs = rsfast.load(checkpoint, device), peer.ultralytics().YOLO(checkpoint)
     paths, threads = [sample.image for sample in held_out[::2]], torch.get_num_threads()
     theirs.predict(paths[0], device=device, verbose=False)
@@ -170,7 +149,7 @@ def test_scene(record, device, held_out, tmp_path, side):
     with Raster(path) as scene:
         corners = [(x, y) for x in range(0, 11_000, 1000) for y in (0, 3100, 6200)]
         tiles = [read_resized(scene, (640, 640), Window(x, y, 640, 640)) for x, y in corners]
-    checkpoint = write_checkpoint(tmp_path / "n.pt", tiles, PASSING_IN_A_TILE)
+    checkpoint = peer.write_checkpoint(tmp_path / "n.pt", tiles, PASSING_IN_A_TILE)
     work, (seconds, megabytes, boxes) = (
         f"A {side:,} px scene",
         scenes.run_over("rsfast", checkpoint, path, device),
@@ -241,6 +220,35 @@ def test_help(record):
         {"rsfast": Timed(lambda: subprocess.check_output(command), torch.device("cpu"))}, 0
     )
     record(beside("`rsfast --help`", times | {"the limit": 500}, 1))
+
+
+@pytest.mark.parametrize("work", ["predict, one image", "predict, 100 images", "val", "export"])
+def test_command(record, device, nwpu, held_out, tmp_path, work):
+    """Whole processes. Both draw what they predict, and neither plots what it validates."""
+    images = [read_resized(Raster(sample.image), (640, 512)) for sample in held_out[::4]]
+    weights = peer.write_checkpoint(tmp_path / "n.pt", images, PASSING_IN_AN_IMAGE)
+    data, files = peer.write_dataset(nwpu, tmp_path), tmp_path / "images/val"
+    on = [f"--device={device}"], [f"device={device}"]
+    ours, theirs = {
+        "predict, one image": ([files / "0.jpg", *on[0]], [f"source={files / '0.jpg'}", *on[1]]),
+        "predict, 100 images": ([files, *on[0]], [f"source={files}", *on[1]]),
+        "val": ([data, *on[0]], [f"data={data}", "plots=False", *on[1]]),
+        "export": (["--out=ours.onnx"], ["format=onnx", "dynamic=True", "simplify=False"]),
+    }[work]
+    verb, programs = work.partition(",")[0], Path(sys.executable).parent
+    commands = {
+        "rsfast": [programs / "rsfast", verb, f"--weights={weights}", *ours],
+        "Ultralytics": [programs / "yolo", verb, f"model={weights}", *theirs],
+    }
+
+    def seconds(command):
+        (tmp_path / "ours.onnx").unlink(missing_ok=True)
+        start = time.perf_counter()
+        subprocess.run(command, cwd=tmp_path, check=True)
+        return time.perf_counter() - start
+
+    turns = [[seconds(command) for command in commands.values()] for _ in range(3)]
+    record(Inference(f"The command: {work}", "s", *np.median(turns, axis=0), "Ultralytics", 1))
 
 
 def test_accuracy(record, request, device, nwpu, held_out, tmp_path):

@@ -45,6 +45,7 @@ class Case:
     plain: Callable[..., Any] | None = None
     cpu_target: float | None = None  # speed-ups of forward plus backward: float32 on a CPU,
     gpu_target: float | None = None  # and 16 bits on a GPU
+    folds: bool = False  # whether rsfast runs it through for_inference
 
     @property
     def title(self) -> str:
@@ -130,18 +131,19 @@ def box_loss_case(kind: str, pairs: int, **targets: float) -> Case:
 focal_ciou_case = partial(box_loss_case, "focal-ciou")
 
 
-def block_case(shape: Shape, out_channels: int, size: int, stride: int = 1) -> Case:
-    def plain(m: ConvBNAct, x: Tensor) -> Tensor:
-        return F.silu(m.bn(m.conv(x)), inplace=True)
+def plain_block(m: ConvBNAct, x: Tensor) -> Tensor:
+    return F.silu(m.bn(m.conv(x)), inplace=True)
 
+
+def block_case(shape: Shape, out_channels: int, size: int, stride: int = 1) -> Case:
     name = f"ConvBNAct {size}x{size}{f'/{stride}' * (stride > 1)} to {out_channels},"
     module = partial(ConvBNAct, shape[1], out_channels, size, stride)
-    return Case(name, shape, module, partial(_maps, shape), plain)
+    return Case(name, shape, module, partial(_maps, shape), plain_block)
 
 
-def _targets(batch: int, boxes: int, imgsz: int) -> Tensor:
+def _targets(batch: int, boxes: int, imgsz: int, classes: int) -> Tensor:
     count = boxes * batch
-    indices = torch.stack([torch.arange(count) // boxes, torch.randint(CLASSES, (count,))], dim=1)
+    indices = torch.stack([torch.arange(count) // boxes, torch.randint(classes, (count,))], dim=1)
     return torch.cat([indices, _boxes(count, imgsz)], dim=1)
 
 
@@ -159,19 +161,19 @@ class DetectionLoss(nn.Module):
         return ops.detection_loss(box_logits, class_logits, self.levels, self.targets, self.gamma)
 
 
-def detection_loss_case(batch: int, boxes: int, imgsz: int) -> Case:
+def detection_loss_case(batch: int, boxes: int, imgsz: int, classes: int = CLASSES) -> Case:
     levels = [Level(stride, imgsz // stride, imgsz // stride) for stride in STRIDES[1:]]
     cells = (batch, sum(level.height * level.width for level in levels))
 
     def inputs() -> list[Tensor]:
         near = -0.5 * torch.arange(BINS).repeat(4)  # boxes of a trained model's sizes
-        logits = torch.randn(*cells, BOX_WIDTH) + near, torch.randn(*cells, CLASSES) - 4
+        logits = torch.randn(*cells, BOX_WIDTH) + near, torch.randn(*cells, classes) - 4
         return [t.requires_grad_() for t in logits]
 
     return Case(
         "Detection loss",
         (batch, boxes),
-        lambda: DetectionLoss(_targets(batch, boxes, imgsz), levels),
+        lambda: DetectionLoss(_targets(batch, boxes, imgsz, classes), levels),
         inputs,
     )
 
@@ -196,7 +198,7 @@ class MultiboxLoss(nn.Module):
         )
 
 
-def multibox_loss_case(batch: int, boxes: int, *, focal: bool) -> Case:
+def multibox_loss_case(batch: int, boxes: int, classes: int = CLASSES, *, focal: bool) -> Case:
     """FESSD's loss or SSD's, on the 8,732 priors of a 300 px image."""
     maps = [(side, side) for side in (38, 19, 10, 5, 3, 1)]
     with torch.random.fork_rng(devices=[]):
@@ -204,10 +206,10 @@ def multibox_loss_case(batch: int, boxes: int, *, focal: bool) -> Case:
 
     def module() -> MultiboxLoss:
         options = (FOCAL_GAMMA, None) if focal else (0.0, NEGATIVES_A_MATCH)
-        return MultiboxLoss(_targets(batch, boxes, 300), priors, *options)
+        return MultiboxLoss(_targets(batch, boxes, 300, classes), priors, *options)
 
     def inputs() -> list[Tensor]:
-        return [torch.randn(batch, len(priors), n, requires_grad=True) for n in (4, 1 + CLASSES)]
+        return [torch.randn(batch, len(priors), n, requires_grad=True) for n in (4, 1 + classes)]
 
     return Case(f"Multibox loss, {'focal' if focal else 'mined'},", (batch, boxes), module, inputs)
 
@@ -239,18 +241,26 @@ def mosaic_case(batch: int, bands: int, size: int) -> Case:
 
 
 def model_case(
-    name: str, batch: int, imgsz: int | None, *, with_targets: bool, backbone: str | None = None
+    name: str,
+    batch: int,
+    imgsz: int | tuple[int, int] | None,
+    *,
+    with_targets: bool,
+    backbone: str | None = None,
+    classes: int = CLASSES,
 ) -> Case:
-    """With targets, 30 boxes an image, a detector gives its loss."""
-    model = partial(create_model, name, CLASSES, backbone=backbone)
+    """With targets, 30 boxes an image, a detector gives its loss. Without, it is folded."""
+    model = partial(create_model, name, classes, backbone=backbone)
     with torch.device("meta"):
-        side = imgsz or model().IMGSZ
-    shape = (batch, 3, side, side)
+        size = imgsz or model().IMGSZ
+    shape = (batch, 3, *((size, size) if isinstance(size, int) else size))
 
     def inputs() -> list[Tensor]:
-        return [torch.rand(shape), *([_targets(batch, 30, side)] if with_targets else [])]
+        images = torch.rand(shape)
+        return [images, _targets(batch, 30, min(shape[2:]), classes)] if with_targets else [images]
 
-    return Case(f"{name} on {backbone}," if backbone else name, shape, model, inputs)
+    title = f"{name} on {backbone}," if backbone else name
+    return Case(title, shape, model, inputs, folds=not with_targets)
 
 
 TARGET_CASES = [

@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from rsfast.diagnostics.cases import FORMATS, TARGET_CASES, Case, laid_out, model_case
+from rsfast.inference import for_inference
 from rsfast.ops import use_backend
 from rsfast.ops.devices import DTYPES, seeded
 from rsfast.ops.tuning import keeping_freed_memory
@@ -75,6 +76,8 @@ class Contender:
         self.call: Callable[..., Any] = self.module
         if way != "fused" and case.plain is not None:
             self.call = partial(case.plain, self.module)
+        if way == "fused" and case.folds:
+            self.call, self.autocast = for_inference(cast(Any, module), setting.dtype), False
         if way == "compiled":
             self.call = torch.compile(self.call, dynamic=False)
         self.upstream: Tensor | None = None

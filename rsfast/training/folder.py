@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rsfast.evaluation import report
-from rsfast.files import StrPath, new_folder, numbered, write_atomically
+from rsfast.files import new_folder, numbered, write_atomically
 from rsfast.models.stored import write_stored
 from rsfast.models.weights import KEY
 from rsfast.training.checkpoint import Checkpoint, read_checkpoint
@@ -24,21 +24,20 @@ SETTINGS, HISTORY, CURVES = "settings.json", "metrics.csv", "curves.png"
 RESULTS = (BEST, LAST, CHECKPOINT, HISTORY, CURVES, *report.FILES)
 
 
-def find_run(out: StrPath | None) -> tuple[Path | None, Checkpoint | Settings | None]:
-    """The run to resume, by default the latest. Before its first epoch it has only settings."""
-    if out is None:
-        runs = [folder for folder in numbered(USUAL) if (folder / SETTINGS).exists()]
-        if not runs:
-            return None, None
-        out = max(runs, key=lambda folder: (folder / SETTINGS).stat().st_mtime_ns)
-    folder = Path(out)
+def latest_run() -> Path | None:
+    runs = [folder for folder in numbered(USUAL) if (folder / SETTINGS).exists()]
+    return max(runs, key=lambda folder: (folder / SETTINGS).stat().st_mtime_ns, default=None)
+
+
+def read_run(folder: Path) -> Checkpoint | Settings | None:
+    """Before its first epoch, a run has only settings."""
     if (folder / CHECKPOINT).exists():
-        return folder, read_checkpoint(folder / CHECKPOINT)
+        return read_checkpoint(folder / CHECKPOINT)
     if (folder / LAST).exists():
         raise ValueError(
             f"{folder} has no {CHECKPOINT}. Start a new run with --weights {folder / LAST}."
         )
-    return folder, _own_settings(folder)
+    return _own_settings(folder)
 
 
 def check_unused(folder: Path) -> None:

@@ -104,14 +104,21 @@ def train(
         console = Console(
             stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True
         )
-        plan: Any = _plan(given, out, resume) if processes.leads else None
+        plan: Any = None
+        if processes.leads:
+            folder = Path(out) if out is not None else files.latest_run() if resume else None
+            # Locked before it is read, lest a run that is still going add to it meanwhile.
+            if held := resume and folder is not None and folder.is_dir():
+                stack.enter_context(files.holding(folder))
+            plan = folder, *_plan(given, folder, resume)
         folder, settings, earlier = processes.follow(plan)
         session = Session(settings, earlier, where, processes, budget, graphs, console.print)
         circumstances = _circumstances(session, where, processes)
         if processes.leads:
             if folder is not None and not earlier:
                 session.dataset.refuse_writing(folder)
-            folder = stack.enter_context(files.holding(folder))
+            if folder is None or not held:
+                folder = stack.enter_context(files.holding(folder))
             session.dataset.set_apart(folder)
             if earlier:
                 files.write_results(folder, earlier)
@@ -138,21 +145,21 @@ def train(
 
 
 def _plan(
-    given: dict[str, Any], out: StrPath | None, resume: bool
-) -> tuple[Path | None, Settings, Checkpoint | None]:
-    """The folder, if it is known yet, the settings, and the checkpoint to go on from."""
-    folder, stored = files.find_run(out) if resume else (None if out is None else Path(out), None)
+    given: dict[str, Any], folder: Path | None, resume: bool
+) -> tuple[Settings, Checkpoint | None]:
+    """The settings, and the checkpoint to go on from."""
+    stored = files.read_run(folder) if resume and folder is not None else None
     if isinstance(stored, Checkpoint):
-        return folder, resumed(stored.settings, given, folder), stored
+        return resumed(stored.settings, given, folder), stored
     if stored is not None:  # it finished no epoch, perhaps for lack of memory
-        return folder, resumed(stored, given, folder, free=("batch", "imgsz")), None
+        return resumed(stored, given, folder, free=("batch", "imgsz")), None
     if resume and (folder is None or "data" not in given):
         raise FileNotFoundError(f"There is no run to resume in {folder or files.USUAL.parent}.")
     if "data" not in given:
         raise ValueError("Name the data to train on, or resume a run.")
     if folder is not None:
         files.check_unused(folder)
-    return folder, Settings(**given), None
+    return Settings(**given), None
 
 
 def _run_epochs(

@@ -22,17 +22,18 @@ def initial_model(
     name, weights = settings.model, settings.weights
     options = {key: value for key in OPTIONS if (value := getattr(settings, key)) is not None}
     options |= {"num_classes": len(names), "in_channels": bands}
-    if weights is None:
-        model = create_model(name or DEFAULT_MODEL, pretrained=settings.pretrained, **options)
-        model.prime()
-        return model
-    if settings.pretrained:
+    if weights is not None and settings.pretrained:
         raise ValueError("Start from either weights or a pretrained backbone, not from both.")
-    source = load_weights(weights)
-    start = source.model.architecture
-    name = name or (DEFAULT_MODEL if is_torch_file(weights) else start.name)
-    model = create_model(name, **_inherited(start, name, options) | options)
+    source = None
+    if weights is not None:
+        source = load_weights(weights)
+        start = source.model.architecture
+        name = name or (DEFAULT_MODEL if is_torch_file(weights) else start.name)
+        options = _inherited(start, name, options) | options
+    model = create_model(name or DEFAULT_MODEL, pretrained=settings.pretrained, **options)
     model.prime()
+    if source is None:
+        return model
     if fresh := copy_fitting_tensors(source, model, names):
         layers = dict.fromkeys(tensor.rpartition(".")[0] for tensor in fresh)
         tell(f"{weights} has nothing that fits these layers: {', '.join(layers)}.")

@@ -95,6 +95,18 @@ def test_the_latest_run_is_the_default_and_a_finished_one_is_left_as_it_is(unbro
     assert outcome(tmp_path / "runs/train10") == outcome(unbroken)
 
 
+def test_a_run_is_locked_before_it_is_read(halfway, monkeypatch):
+    """Otherwise one that ends meanwhile would be set back."""
+
+    def read_run(path):
+        with folder.holding(path):
+            pytest.fail("it was free")
+
+    monkeypatch.setattr(folder, "read_run", read_run)
+    with pytest.raises(FileExistsError, match="still going"):
+        rsfast.train(out=halfway, resume=True)
+
+
 def test_what_resuming_refuses_and_what_it_allows(halfway, scenes, tmp_path):
     before, resume = outcome(halfway), {"out": halfway, "resume": True, "device": "cpu"}
     with pytest.raises(ValueError, match="has epochs 4, and cannot be resumed with 9"):

@@ -17,8 +17,8 @@ from rsfast.ops.multibox_loss.predictions import PriorPredictions
 FOCAL_GAMMA, NEGATIVES_A_MATCH = 2.0, 3
 # Each module and its levels, in the order that they apply. The last level is a single cell.
 PLACES = {"sfe": (SFE, (0, 1)), "fpam": (FPAM, (0,)), "dfe": (DFE, (2, 3, 4))}
-# Lower than the YOLO family's, since VGG and the head have no norms. The second is the paper's.
-LEARNING_RATE, BACKBONE_RATE = 5e-4, 1e-4
+# Of the backbone, and of the rest. VGG has no norms, so it keeps the paper's low rate.
+LEARNING_RATES = {"vgg16": (1e-4, 5e-4), "resnet18": (2e-3, 5e-3)}
 
 
 class L2Norm(nn.Module):
@@ -46,7 +46,7 @@ class SsdModel(DetectionModel):
             raise ValueError(
                 f"The backbone must be {' or '.join(BACKBONES)}, not {architecture.backbone!r}."
             )
-        variant = architecture.variant
+        variant, self.rates = architecture.variant, LEARNING_RATES[architecture.backbone]
         trunk = BACKBONES[architecture.backbone](architecture.in_channels, pretrained)
         self.backbone = Backbone(trunk, "sam" in variant.modules)
         self.neck = nn.ModuleList()
@@ -73,7 +73,5 @@ class SsdModel(DetectionModel):
     def learning_rates(self) -> list[tuple[list[nn.Parameter], float]]:
         stages = list(self.backbone.stages.parameters())
         slow = set(stages)
-        return [
-            (stages, BACKBONE_RATE),
-            ([p for p in self.parameters() if p not in slow], LEARNING_RATE),
-        ]
+        rest = [p for p in self.parameters() if p not in slow]
+        return list(zip((stages, rest), self.rates, strict=True))
