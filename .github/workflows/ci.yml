@@ -18,7 +18,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - name: Make room for torch's CUDA build, which brings Triton
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
