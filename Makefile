@@ -1,7 +1,7 @@
 # All targets but the GPU ones work in a virtual environment, which they set up as needed.
 PYTHON ?= python3
 VENV ?= .venv
-REPORT ?= docs/results
+REPORT ?= docs/results/local
 BIN := $(VENV)/bin
 # One install for both extras, since each compiles the extension.
 DEVELOPING := $(VENV)/with-test,lint

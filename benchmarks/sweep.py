@@ -15,6 +15,7 @@ import rsfast
 from rsfast.diagnostics import cases
 from rsfast.diagnostics.cases import FORMATS, Case
 from rsfast.diagnostics.speed import Contender, Setting, race
+from rsfast.nn.blocks import Conv
 from rsfast.ops.devices import DTYPES, training_dtype
 
 BATCHES, WIDTHS, CLASSES = (1, 1, 2, 5, 16, 64), (24, 48, 80, 576), (1, 20, 200)
@@ -46,8 +47,28 @@ def a_map(rng, strides=(8, 16, 32)):
     return rng.choice(BATCHES), rng.choice(WIDTHS), *(n // stride for n in rng.choice(IMAGES))
 
 
-def module_case(kind, shape, plain=lambda module, x: module(x)):
-    """By default, the peer is the module on the reference back end."""
+class PlainBlock(rsfast.nn.ConvBNAct):
+    def forward(self, x, residual=None, *, residual_first=False):
+        y = self.bn(self.conv(x))
+        y = y if residual is None else y + residual
+        return y.relu_() if self.activation == "relu" else y
+
+
+class PlainConv(Conv):
+    def forward(self, x):
+        return self.conv(x).relu_() if self.relu else self.conv(x)
+
+
+def with_plain_blocks(module, x):
+    """One of FESSD's modules, without the time that rsfast's checks take."""
+    if not hasattr(module, "is_plain"):
+        module.is_plain, plain = True, {rsfast.nn.ConvBNAct: PlainBlock, Conv: PlainConv}
+        for layer in module.modules():
+            layer.__class__ = plain.get(type(layer), type(layer))
+    return module(x)
+
+
+def module_case(kind, shape, plain=with_plain_blocks):
     inputs = cases.ema_case(shape, 1).inputs
     return Case(getattr(kind, "func", kind).__name__, shape, partial(kind, shape[1]), inputs, plain)
 

@@ -69,9 +69,9 @@ class EmaGradient {
   };
 
   RSFAST_INLINE NormGradient norm_gradient(Index c) const {
-    const F share = -g_.scale(c) / s_.area;
-    return {spread(g_.mean[c]), spread(g_.scale(c)), spread(share * g_.rstd[c] * correlation_[c]),
-            spread(share * dz_total_)};
+    const F share = -g_.scale(c) / s_.area, of_deviation = share * g_.rstd[c] * correlation_[c];
+    return {spread(g_.mean[c]), spread(g_.scale(c)), spread(of_deviation),
+            spread(share * dz_total_ - of_deviation * g_.drift[c])};
   }
 
   // Calls body(row, window) down a column, where window[tap] is dz at the position whose `tap`
@@ -130,7 +130,7 @@ class EmaGradient {
     float totals[round_up(kTaps)];
     RSFAST_UNROLL for (int i = 0; i < kTaps; i += kLanes) store(totals + i, sum_each<1>(sums + i));
     for (int tap = 0; tap < kTaps; ++tap) d_merged_weight_[c * kTaps + tap] += totals[tap];
-    correlation_[c] = gather<N>(of_deviation) * g_.rstd[c];
+    correlation_[c] = (gather<N>(of_deviation) - g_.drift[c] * dz_total_) * g_.rstd[c];
   }
 
   void through_norm_mix() {

@@ -61,6 +61,7 @@ class EmaGroup {
   Buffer<> means{s.channels * s.strip};          // strips of x
   Buffer<> gates{s.channels * s.strip};          // sigmoid(conv1x1) of those
   Buffer<F> mean{s.channels}, rstd{s.channels};  // of the gated map, x * row gate * column gate
+  Buffer<F> drift{s.channels};                   // its true mean less `mean`, which is rounded
   Buffer<> tap_means{s.taps};                    // (channels, 9): the mean of what each tap reads
   Buffer<F> norm_mix{s.channels};                // softmax of the 3x3 convolution's means
   Buffer<> attention{s.plane};                   // sigmoid(z)
@@ -110,7 +111,7 @@ class EmaGroup {
     const Index pitch = s.pitch;
     for (Index c = 0; c < s.channels; ++c, x += s.plane) {
       const F* rows = row_gates(c);
-      Vec total = {}, squares = {};
+      Vec total = {}, deviations = {}, squares = {};
       s.for_each_column([&](Index top, Index bottom, Index at) RSFAST_LAMBDA {
         Vec sum = {};
         for (Index h = top; h < bottom; ++h) sum += load(x + h * pitch + at) * spread(rows[h]);
@@ -119,13 +120,16 @@ class EmaGroup {
       const Vec centre = spread(mean[c] = gather<N>(total) / s.area);
       s.for_each_column([&](Index top, Index bottom, Index at) RSFAST_LAMBDA {
         const Vec column = column_gates(c, at);
-        Vec sum = {};
+        Vec plain = {}, sum = {};
         for (Index h = top; h < bottom; ++h) {
           const Vec deviation = load(x + h * pitch + at) * spread(rows[h]) * column - centre;
+          plain += deviation;
           sum += deviation * deviation;
         }
+        deviations += first_lanes(plain, s.width * N - at);
         squares += first_lanes(sum, s.width * N - at);
       });
+      drift[c] = gather<N>(deviations) / s.area;
       rstd[c] = gather<N>(squares) / s.area + eps;
     }
     float* values = reinterpret_cast<float*>(&rstd[0]);

@@ -83,8 +83,9 @@ using NormActForward = void(In x, const Norm&, In before, In after, float eps, c
 using NormActBackward = void(In dy, In x, const Norm&, In before, In moments, bool fixed,
                              const Activation&, Out dx, Out d_before, Out d_parameters,
                              int threads);
-using ConvolutionForward = void(In x, In weight, In bias, int stride, Out y, int threads);
-using ConvolutionBackward = void(In dy, In x, In weight, int stride, Out dx, Out d_weight,
+// `step` is the direct kernel's stride, and the planar one's dilation.
+using ConvolutionForward = void(In x, In weight, In bias, int step, Out y, int threads);
+using ConvolutionBackward = void(In dy, In x, In weight, int step, Out dx, Out d_weight,
                                  int threads);
 using AnyFormatForward = void(In x, In weight, In bias, Out y, int threads);
 using AnyFormatBackward = void(In dy, In x, In weight, Out dx, Out d_weight, int threads);
@@ -121,6 +122,8 @@ using SuppressOverlaps = void(In boxes, In firsts, float threshold, Out verdicts
   X(NormActBackward, norm_act_backward)             \
   X(ConvolutionForward, convolution_forward)        \
   X(ConvolutionBackward, convolution_backward)      \
+  X(ConvolutionForward, planar_forward)             \
+  X(ConvolutionBackward, planar_backward)           \
   X(AnyFormatForward, depthwise_forward)            \
   X(AnyFormatBackward, depthwise_backward)          \
   X(AnyFormatForward, winograd_forward)             \

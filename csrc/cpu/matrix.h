@@ -23,8 +23,9 @@ struct Matrix {
 // evenly spaced, as they are in both memory formats.
 inline Matrix taps_of(const Tensor& weight, int dimension, Index index) {
   const Index *size = weight.size, *stride = weight.stride;
-  return {weight.data,      weight.dtype, index * stride[dimension], size[2] * size[3],
-          size[!dimension], stride[3],    stride[!dimension]};
+  return {weight.data,       weight.dtype,     index * stride[dimension],
+          size[2] * size[3], size[!dimension], position_stride(weight),
+          stride[!dimension]};
 }
 
 // Scratch rows are `pitch` apart and hold whole vectors: lanes past the last column become zero.

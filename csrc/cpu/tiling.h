@@ -66,15 +66,14 @@ struct Tile {
   Index image, channel, position;  // of the first element
   Index slot;                      // image * chunks + chunk
   Index positions, width;
-
-  // Short strips keep the walk close to memory order, which the prefetchers follow.
-  Index short_height() const { return greater(kLanes == 16 ? 4 : 8, 256 / width / 4 * 4); }
+  Index short_height;  // of strips that keep the walk close to memory order, for the prefetchers
+  Index rows_ahead;    // to prefetch, in float32
 
   template <class T>
   RSFAST_INLINE TileView<T> view(const Tensor& map) const {
     const Index step = position_stride(map);
     return {map.as<T>() + image * map.stride[0] + channel * map.stride[1] + position * step,
-            channels_last ? step : kLanes, greater(2 * short_height(), 2048 / sizeof(T) / width),
+            channels_last ? step : kLanes, greater(2 * short_height, rows_ahead * 4 / sizeof(T)),
             exceeds_cache};
   }
 
@@ -89,7 +88,7 @@ struct Tile {
   template <class Body>
   RSFAST_INLINE void for_each_strip(Body&& body) const {
     const Index rows = channels_last ? positions : positions / kLanes;
-    const Index height = channels_last ? short_height() : rows;
+    const Index height = channels_last ? short_height : rows;
     const Index rest = channels_last ? width % kLanes : positions % kLanes;
     const Index whole = channels_last ? width - rest : kLanes;
     for (Index top = 0; top < rows; top += height) {
@@ -156,12 +155,22 @@ struct Tiling {
     const Index planes = channels_last ? 1 : channels, tasks = images * planes * chunks;
     const int workers = worker_count(threads, tasks, 10 * images * channels * area);
     const bool exceeds_cache = images * channels * area >= 2 << 20;  // with its sibling maps
+    const Index width = channels_last ? channels : kLanes;
+    const Index short_height = greater(kLanes == 16 ? 4 : 8, 256 / width / 4 * 4);
+    const Index rows_ahead = 512 / width, step = backwards ? -1 : 1;
     parallel_ranges(workers, tasks, [&](int, Index first, Index last) {
+      // Counted on from here, since a small plane takes less time than these divisions.
+      const Index task = backwards ? last - 1 : first;
+      Index chunk = task % chunks, plane = task / chunks % planes, image = task / chunks / planes;
+      const auto wraps = [=](Index& index, Index count) {
+        if (index += step; index >= 0 && index < count) return false;
+        index -= step * count;
+        return true;
+      };
       for (Index i = first; i < last; ++i) {
-        const Index task = backwards ? first + last - 1 - i : i;
-        const Index chunk = task % chunks, image = task / chunks / planes;
-        body(Tile{channels_last, exceeds_cache, image, task / chunks % planes, chunk * chunk_size,
-                  image * chunks + chunk, positions_in(chunk), channels_last ? channels : kLanes});
+        body(Tile{channels_last, exceeds_cache, image, plane, chunk * chunk_size,
+                  image * chunks + chunk, positions_in(chunk), width, short_height, rows_ahead});
+        if (wraps(chunk, chunks) && wraps(plane, planes)) image += step;
       }
       finish_streaming();
     });

@@ -86,7 +86,7 @@ def results(module: nn.Module, inputs: Sequence[Tensor], backend: str) -> dict[s
 
 def relative_error(found: Tensor, exact: Tensor) -> float:
     """In the Euclidean norm. The absolute error stands in where the exact values are all but 0."""
-    error, size = float((found.double() - exact).norm()), float(exact.double().norm())
+    error, size = (found.double() - exact).norm().item(), exact.double().norm().item()
     return error / size if size > 1e-9 else error
 
 

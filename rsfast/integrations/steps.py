@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from rsfast import ops
 from rsfast.ops.concatenation import Slot
 from rsfast.ops.layout import is_channels_last
+from rsfast.ops.norm_act.small_maps import normalise
 from rsfast.ops.overhead import repays_convolution, repays_fused_norm
 
 
@@ -37,24 +38,9 @@ def norm_step(options: dict[str, Any], rest: Callable[..., Tensor]) -> Callable[
         alone = residual is None and into is None
         if repays_fused_norm(x, activation, alone, norm.training) and _can_add(x, residual):
             return ops.norm_act(x, norm, residual, into=into, **options)
-        return rest(_normalise(norm, x), residual)
+        return rest(normalise(norm, x), residual)
 
     return fused_norm
-
-
-def _normalise(norm: Any, x: Tensor) -> Tensor:
-    """norm(x). Its own code takes the unusual cases, and raises the errors."""
-    held, buffers, training = norm._parameters, norm._buffers, norm.training
-    usual = len(held) == 2 and buffers.get("running_mean") is not None and x.dim() == 4
-    if training:
-        usual = usual and norm.track_running_stats and norm.momentum and x.numel() > x.size(1)
-    if not usual:
-        return norm.forward(x)
-    if training:
-        buffers["num_batches_tracked"].add_(1)
-    tensors = (held["weight"], held["bias"], buffers["running_mean"], buffers["running_var"])
-    cudnn = torch._C._get_cudnn_enabled()
-    return torch.batch_norm(x, *tensors, training, norm.momentum or 0.0, norm.eps, cudnn)
 
 
 def _can_add(x: Tensor, residual: Any) -> bool:

@@ -10,6 +10,10 @@ from rsfast.ops.checks import is_plain
 from rsfast.ops.concatenation import Concatenation, Slot, fork, runs_eagerly
 
 
+def _itself(x: Tensor) -> Tensor:
+    return x
+
+
 class ConvBNAct(nn.Module):
     """Convolution without bias, batch norm and an activation of ops.norm_act.
 
@@ -47,7 +51,9 @@ class ConvBNAct(nn.Module):
         residual_first: bool = False,
         into: Slot | None = None,
     ) -> Tensor:
-        x = ops.convolution(x, self.conv)
+        x = ops.convolution(x, conv := self.conv)
+        if into is None and not torch.is_grad_enabled() and x.is_cpu and is_plain(conv, nn.Conv2d):
+            into = _itself  # no other code has seen it
         return ops.norm_act(
             x,
             self.bn,

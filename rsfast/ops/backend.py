@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -68,15 +69,20 @@ def use_kernel(x: Tensor, gpu_kernels: kernels.GpuKernels, plain_layers: bool = 
     return plain_layers and x.numel() > 0  # an empty tensor needs no kernel
 
 
+@cache
+def _kind_of(device: torch.device) -> str:
+    return device.type  # which builds a string each time
+
+
 @compile_time_constant
 def _has_kernel(device: torch.device, dtype: torch.dtype, gpu_kernels: kernels.GpuKernels) -> bool:
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         reason = "exported graphs hold only standard operators."
     elif torch._C._are_functorch_transforms_active():
         reason = "there is no kernel for torch.func transforms."
-    elif dtype not in KERNEL_DTYPES or device.type not in ("cpu", "cuda", "meta"):
+    elif dtype not in KERNEL_DTYPES or (kind := _kind_of(device)) not in ("cpu", "cuda", "meta"):
         reason = f"there is no kernel for {dtype} on {device.type}."
-    elif device.type == "meta" or (problem := kernels.missing(device, gpu_kernels)) is None:
+    elif kind == "meta" or (problem := kernels.missing(device, gpu_kernels)) is None:
         return True
     else:
         reason = problem

@@ -35,7 +35,8 @@ def check_tensors(
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast would give a convolution of x, if it applies."""
-    kind = "cpu" if x.is_meta else x.device.type  # meta has no autocast of its own
+    # Meta has no autocast of its own. Naming a device takes longer than the rest.
+    kind = "cpu" if x.is_cpu or x.is_meta else "cuda" if x.is_cuda else x.device.type
     if x.dtype is torch.float64 or not torch.is_autocast_enabled(kind):
         return None
     return torch.get_autocast_dtype(kind)

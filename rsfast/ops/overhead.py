@@ -1,6 +1,7 @@
 """Whether a map is large enough for a kernel's gain to outweigh the Python that launches it.
 
-This decides for other people's blocks, which must not get slower. The "fused" back end takes any.
+Other people's blocks must not get slower, so they have the wider margins. The "fused" back end takes
+any map.
 """
 
 from functools import cache
@@ -15,6 +16,8 @@ from rsfast.ops.layout import is_channels_last
 # Elements for each CPU thread, from which the fused form measures faster inside whole models.
 LEAST_FOR_3X3, LEAST_FOR_1X1 = 30_000, 200_000
 LEAST_FOR_CURVES, LEAST_FOR_RAMPS = 100_000, 800_000  # PyTorch's ReLU is cheap
+LEAST_FOR_OWN_NORMS = {True: (60_000, 25_000), False: (120_000, 40_000)}  # by training; ramp, curve
+CURVES = ("silu", "hardswish")
 LEAST_NCHW_AREA = 150  # the norm's CPU kernel sets up anew for each plane
 # Not measured: at a GPU's bandwidth, PyTorch's passes over this much should take as long as the
 # host needs for a fused norm's four Triton launches.
@@ -46,18 +49,31 @@ def repays_convolution(x: Any, conv: Any) -> bool:
 
 def repays_fused_norm(x: Any, activation: str, alone: bool, training: bool) -> bool:
     """`alone` is without a residual, and without a concatenation to write into."""
-    curved = activation in ("silu", "hardswish")
+    curved = activation in CURVES
     if not is_large(x, LEAST_FOR_CURVES if curved else LEAST_FOR_RAMPS):
         return False
     if current_backend() == "fused":
         return True
-    planes = x.is_cpu and not is_channels_last(x)
-    if planes and x.shape[2] * x.shape[3] < LEAST_NCHW_AREA:
+    if _has_small_planes(x):
         return False
     if curved or not alone:
         return True
     # A ramp gains only in the backward pass, and a bare norm only in the statistics of planes.
-    return training and (activation != "identity" or planes)
+    return training and (activation != "identity" or (x.is_cpu and not is_channels_last(x)))
+
+
+def is_too_small_for_norm(x: Tensor, activation: str, training: bool) -> bool:
+    """For ops.norm_act itself, on a CPU."""
+    if not x.is_cpu or current_backend() != "auto" or torch.compiler.is_compiling():
+        return False
+    curved = activation in CURVES
+    if x.numel() < LEAST_FOR_OWN_NORMS[training][curved] * _threads():
+        return True
+    return not curved and x.dim() == 4 and _has_small_planes(x)
+
+
+def _has_small_planes(x: Tensor) -> bool:
+    return x.is_cpu and not is_channels_last(x) and x.shape[2] * x.shape[3] < LEAST_NCHW_AREA
 
 
 def _threads() -> int:

@@ -85,7 +85,8 @@ class Trainer:
             losses = self._averaged_over_processes(losses)
         self.scaler.unscale_(self.optimiser)
         norm = self.flat_gradients.square().sum().sqrt()  # a CPU's `norm` is less exact
-        self.flat_gradients *= (LARGEST_GRADIENT / norm).clamp(max=1)
+        # A NaN would stay in the gaps between the gradients, and spoil every later norm.
+        self.flat_gradients *= (LARGEST_GRADIENT / norm).nan_to_num(1).clamp(max=1)
 
         self.taken += 1
         warm_up = min(1.0, self.taken / min(300, max(1, self.steps // 10)))

@@ -193,6 +193,9 @@ def test_activation_checkpointing(pair, x):
     assert_agree(*(step(module, x) for module in wrapped))
 
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has none")
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
     "convert",
@@ -201,8 +204,8 @@ def test_activation_checkpointing(pair, x):
         lambda m, x: torch.export.export(m, (x,)).module(),
         lambda m, x: torch.export.export(m, (x,), strict=True).module(),
         lambda m, x: torch.fx.symbolic_trace(m),
-        lambda m, x: torch.jit.trace(m, x),
-        lambda m, x: torch.jit.script(m),
+        pytest.param(lambda m, x: torch.jit.trace(m, x), marks=needs_torchscript),
+        pytest.param(lambda m, x: torch.jit.script(m), marks=needs_torchscript),
         lambda m, x: lambda x: torch.func.vmap(m)(x[None])[0],
     ],
     ids=["compile", "export", "strict export", "fx", "trace", "script", "vmap"],

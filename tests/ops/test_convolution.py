@@ -9,6 +9,7 @@ from torch import nn
 import rsfast
 from rsfast.diagnostics.accuracy import errors, randomise, results
 from rsfast.ops import convolution, kernels
+from rsfast.ops.convolution import choice
 from tests.ops.conftest import on_kernels
 from tests.ops.helpers import Call, assert_accurate, assert_same_results, every_layout, random_map
 
@@ -57,6 +58,39 @@ def test_depthwise(cpu, launches, layout):
 
 
 @every_layout
+@pytest.mark.parametrize("seed", range(3))
+def test_planar(cpu, launches, monkeypatch, layout, seed):
+    monkeypatch.setattr(choice, "worthwhile", lambda *_: ["planar"])
+    rng = random.Random(seed)
+    for _ in range(25):
+        groups, dilation, start = rng.choice([1, 1, 2, 3]), rng.choice([1, 1, 2]), rng.choice([0, 3])
+        inputs, outputs = (groups * rng.choice([1, 2, 5, 6, 16, 19, 70]) for _ in range(2))
+        size = rng.choice([(1, 1), (1, 1), (3, 3), (3, 3), (1, 5), (3, 1), (7, 7)])
+        padding, bias = tuple(n // 2 * dilation for n in size), rng.random() < 0.5
+        conv = nn.Conv2d(inputs, outputs, size, 1, padding, dilation, groups, bias)
+        module = Call(randomise(conv), lambda conv, x: convolution(x, conv))
+        module.to(memory_format=rng.choice([torch.channels_last, torch.contiguous_format]))
+        module.requires_grad_(rng.random() < 0.8)
+        sides = [rng.choice([1, 2, 3, 5, 8, 17, 33]) for _ in range(2)]
+        x = random_map((rng.choice([1, 3]), start + inputs, *sides), cpu, layout=layout)[:, start:]
+        launches.clear()
+        assert_accurate(module, x)
+        assert launches == ["convolution", "convolution_backward"]
+
+
+@every_layout
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (5, 2)])
+def test_a_type_that_the_cpu_lacks_is_convolved_in_float32(monkeypatch, layout, dtype, size, stride):
+    monkeypatch.setattr(choice, "is_emulated", lambda _: True)
+    module, x = layer(9, 7, size, stride, bias=True), random_map((2, 9, 8, 11), "cpu", dtype, layout)
+    wide = results(module.to(dtype).float(), [x.float()], "fused")["output"]
+    with torch.autocast("cpu", dtype):
+        assert torch.equal(results(module, [x], "fused")["output"], wide.to(dtype))
+    assert_accurate(module.to(dtype), x)
+
+
+@every_layout
 @pytest.mark.parametrize("shape", [(2, 32, 80, 80), (3, 128, 20, 20), (1, 24, 7, 301)], ids=str)
 def test_winograd_is_nearly_as_accurate_as_the_direct_sum(cpu, layout, shape):
     found = errors(layer(shape[1], 48, 3), [random_map(shape, cpu, layout=layout)])
@@ -101,13 +135,14 @@ def test_under_autocast_the_weight_and_its_gradient_stay_float32(cpu, size, stri
 @pytest.mark.parametrize(
     ("size", "options"),
     [
-        (5, {}),
+        (4, {}),
         (1, {"stride": 2}),
         (3, {"stride": (1, 2)}),
         (3, {"padding": 0}),
         (3, {"padding": "same"}),
         (3, {"dilation": 2}),
-        (3, {"groups": 2}),
+        (3, {"groups": 2, "stride": 2}),
+        (3, {"dilation": (1, 2), "padding": (1, 2)}),
         (3, {"padding_mode": "reflect"}),
     ],
     ids=str,

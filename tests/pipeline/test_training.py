@@ -50,9 +50,9 @@ def test_fused_bfloat16_follows_the_float32_references_loss_curve(nwpu, monkeypa
 
 @pytest.mark.parametrize("data", ["scenes", "nwpu"])
 def test_fused_and_reference_training_give_matching_loss_curves(request, data):
-    fused, reference = loss_curves(request.getfixturevalue(data), 160, steps=20, batch=4)
+    fused, reference = loss_curves(request.getfixturevalue(data), 160, 20, 4, rejoin_every=5)
     torch.testing.assert_close(fused[:5], reference[:5], rtol=1e-4, atol=0)
-    # Later, a rounding error can move an anchor to another box, and single steps part ways.
+    # Later, a rounding error can move an anchor to another box, and Muon magnifies the difference.
     torch.testing.assert_close(
         fused.view(2, 10).mean(1), reference.view(2, 10).mean(1), rtol=0.02, atol=0
     )

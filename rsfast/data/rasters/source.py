@@ -27,7 +27,6 @@ class Source(ABC):
     nodata: float | None = None
     has_mask = False  # beside any alpha band and nodata value
     is_sequential = False  # whether reading a row decodes all those before it
-    is_in_memory = False
 
     @abstractmethod
     def read(self, indexes: Sequence[int], window: Window) -> np.ndarray:
@@ -66,7 +65,6 @@ class Source(ABC):
 
 
 class ArraySource(Source):
-    is_in_memory = True
 
     def __init__(self, array: np.ndarray, path: Path | None = None, spare: int = 0) -> None:
         # A first axis this short beside a last one this long has to hold the bands.

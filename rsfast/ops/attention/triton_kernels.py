@@ -133,9 +133,10 @@ def forward_kernel(
     if REMAINDER:
         lost = output - rounded(output, y.dtype.element_ty).to(tl.float32)
         store_tile(part_of(remainder, remainder_strides, image, channel), rows, tokens, width, lost)
-    stats = row_stats + (image * heads + head) * 2 * tokens + rows
-    tl.store(stats, peak, mask=(rows < tokens) & (chunk == 0))
-    tl.store(stats + tokens, inverse, mask=(rows < tokens) & (chunk == 0))
+    if chunk == 0:
+        stats = row_stats + (image * heads + head) * 2 * tokens + rows
+        tl.store(stats, peak, mask=rows < tokens)
+        tl.store(stats + tokens, inverse, mask=rows < tokens)
 
 
 @triton.jit

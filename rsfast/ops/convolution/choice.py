@@ -9,30 +9,58 @@ from rsfast.ops import kernels
 from rsfast.ops.backend import compile_time_constant
 from rsfast.ops.devices import HAS_AMX
 
-Method = Literal["direct", "winograd", "depthwise"]
+Method = Literal["direct", "winograd", "depthwise", "planar"]
 SIZES_AND_STRIDES = (((1, 1), (1, 1)), ((3, 3), (1, 1)), ((3, 3), (2, 2)))
 PIXELS_A_THREAD = 400  # of the output. They pay for preparing the weights.
+LEAST_FOR_ONEDNN = 20_480  # PyTorch gives a single map of up to this many elements to a plain GEMM
 
 
-def worthwhile(x: Tensor, weight: Tensor, stride: int) -> list[Method]:
+def worthwhile(x: Tensor, weight: Tensor, conv: nn.Conv2d, dtype: torch.dtype) -> list[Method]:
     """The methods that would be faster at this size, best first."""
-    (batch, _, height, width), (outputs, inputs, size, _) = x.shape, weight.shape
-    pixels, least = batch * height * width // stride**2, PIXELS_A_THREAD * _threads()
-    methods: list[Method] = []
+    (batch, channels, height, width), (outputs, inputs, down, across) = x.shape, weight.shape
+    threads, pixels = _threads(), batch * height * width // conv.stride[0] ** 2
+    least, methods = PIXELS_A_THREAD * max(2, threads), list[Method]()
     trains = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    if size == 5 and pixels >= least and (trains or (outputs >= 64 and x.stride(1) == 1)):
+    if down == 5 and pixels >= least and (trains or (outputs >= 64 and x.stride(1) == 1)):
         methods.append("depthwise")
-    narrow = outputs <= 64 and inputs <= 64
-    fills_tiles = size == 3 and height >= 7 and width >= 7 and inputs >= 8
-    if fills_tiles and pixels * (2 if narrow else 1) >= least:
+    fills_tiles = down == 3 and height >= 7 and width >= 7 and inputs >= 8
+    if fills_tiles and pixels * (4 if outputs <= 128 and inputs <= 128 else 1) >= least:
         methods.append("winograd")
     if trains and pixels >= least:  # it gains in the backward pass
         methods.append("direct")
+    # The rest gain little, and would have a compiler specialise on more sizes.
+    if torch.compiler.is_compiling() or dtype is not torch.float32 or conv.groups > 4:
+        return methods
+    last = x.stride(1) == 1
+    if channels != inputs or down != across or conv.dilation != (1, 1):
+        if not last or trains or weight.numel() <= 8_000:
+            methods.append("planar")
+    elif down > 3:
+        if pixels * weight.numel() <= 1_500_000 if last else outputs <= 64 or x.numel() <= 1_500:
+            methods.append("planar")
+    elif not _is_a_plain_gemm(x, down, threads) and (not last or x.numel() <= 256_000):
+        methods.append("direct" if last else "planar")  # oneDNN is slow to start, and reorders NCHW
     return methods
 
 
-def computes(method: Method, x: Tensor, conv: nn.Conv2d, dtype: torch.dtype) -> bool:
-    size = conv.weight.shape[2:]
+def _is_a_plain_gemm(x: Tensor, size: int, threads: int) -> bool:
+    """For PyTorch, which then starts sooner than a kernel would."""
+    batch = x.shape[0]
+    return (batch == 1 and x.numel() <= LEAST_FOR_ONEDNN) or (size == threads == 1 and batch < 16)
+
+
+def computes(
+    method: Method, x: Tensor, conv: nn.Conv2d, size: torch.Size, dtype: torch.dtype
+) -> bool:
+    if method == "planar":
+        (down, across), dilation = size, conv.dilation[0]
+        return (
+            dtype is torch.float32
+            and conv.padding == (down // 2 * dilation, across // 2 * dilation)
+            and (conv.stride, conv.dilation) == ((1, 1), (dilation, dilation))
+            and down % 2 == across % 2 == 1
+            and conv.padding_mode == "zeros"
+        )
     if method == "winograd":
         suits = dtype is torch.float32 and (size, conv.stride) == ((3, 3), (1, 1))
     elif method == "depthwise":
@@ -61,5 +89,14 @@ def has_instructions_for(dtype: torch.dtype) -> bool:
 
 
 @compile_time_constant
+def is_emulated(dtype: torch.dtype) -> bool:
+    """Whether PyTorch convolves it without oneDNN, and so tens of times slower than float32."""
+    if not torch.backends.mkldnn.is_available() or dtype not in (torch.bfloat16, torch.float16):
+        return False
+    name = "bf16" if dtype is torch.bfloat16 else "fp16"
+    return not getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+
+
+@compile_time_constant
 def _threads() -> int:
-    return max(2, torch.get_num_threads())
+    return torch.get_num_threads()

@@ -19,6 +19,8 @@ from rsfast.ops.concatenation import Slot
 from rsfast.ops.layout import empty_map
 from rsfast.ops.norm_act import reference
 from rsfast.ops.norm_act.activations import FUNCTIONS, activate
+from rsfast.ops.norm_act.small_maps import normalise
+from rsfast.ops.overhead import is_too_small_for_norm
 from rsfast.ops.operator import Operator, Tensors, differentiable, split_gradients
 from rsfast.ops.running_statistics import fixed_statistics, update_running_statistics
 
@@ -47,9 +49,11 @@ def norm_act(
             first = "identity" if residual_first else activation
             y = norm_act(x, norm, activation=first, slope=slope) + residual
             return activate(y, activation, slope) if residual_first else y
-    tensors: list[Any] = (
-        [norm.weight, norm.bias] if is_plain(norm, nn.BatchNorm2d) else [None, None]
-    )
+    plain = is_plain(norm, nn.BatchNorm2d)
+    if plain and is_too_small_for_norm(x, activation, norm.training):
+        check_map("A batch norm", x, norm.num_features)
+        return reference.norm_act(x, partial(normalise, norm), before, after, activation, slope)
+    tensors: list[Any] = [norm.weight, norm.bias] if plain else [None, None]
     if plain := tensors[0] is not None and tensors[1] is not None:
         buffers, c = (
             [norm.running_mean, norm.running_var, norm.num_batches_tracked],

@@ -10,17 +10,19 @@ from rsfast.ops.triton_tiles import TILE_WARPS, Tiling
 
 # Two for each multiprocessor of an H100. More would each have more partial sums to add up.
 PROGRAMS = 264
+REGISTERS = 128  # of a thread, with which two programs fit
 
 
 class _Job(Tiling):
     def __init__(self, dense: Tensor) -> None:
         super().__init__(dense)
         self.parts = max(1, min(self.images * self.chunks, PROGRAMS // self.blocks))
-        self.gathered = scratch(dense, 2 * self.parts * self.channels)
+        self.gathered = scratch(dense, self.parts * (2 * self.channels + 1))
 
     def launch(self, kernel: Any, *arguments: Any) -> None:
         shared = (self.parts, *self.sizes, *self.tile)
-        launch(kernel, self.parts * self.blocks, *arguments, *shared, num_warps=TILE_WARPS)
+        options = {"num_warps": TILE_WARPS, "maxnreg": REGISTERS}
+        launch(kernel, self.parts * self.blocks, *arguments, *shared, **options)
 
 
 def norm_act(*arguments: Any) -> None:

@@ -1,7 +1,8 @@
 """Two kernels in each direction: one gathers sums, and one writes the result.
 
-A block of channels has its tiles shared among `parts` programs. What they gather is (2, parts, C).
-Every program of the second kernel adds that up for itself, which saves a launch.
+A block of channels has its tiles shared among `parts` programs. What they gather is (2, parts, C),
+then each part's number of positions. Every program of the second kernel adds that up for itself,
+which saves a launch.
 """
 
 import triton
@@ -16,19 +17,13 @@ FREE = ["images", "parts"]
 
 
 @triton.jit
-def first_tile(part, parts, images, area, POSITIONS: tl.constexpr):
-    return part * images * tl.cdiv(area, POSITIONS) // parts
-
-
-@triton.jit
 def own_tiles(part, parts, images, area, POSITIONS: tl.constexpr):
-    first = first_tile(part, parts, images, area, POSITIONS)
-    return first, first_tile(part + 1, parts, images, area, POSITIONS)
+    tiles = tl.cast(images, tl.int64) * tl.cdiv(area, POSITIONS)
+    return part * tiles // parts, (part + 1) * tiles // parts
 
 
 @triton.jit
-def positions_in(part, parts, images, area, POSITIONS: tl.constexpr):
-    first, last = own_tiles(part, parts, images, area, POSITIONS)
+def positions_in(first, last, area, POSITIONS: tl.constexpr):
     chunks = tl.cdiv(area, POSITIONS)
     count = (last // chunks - first // chunks) * area + (last % chunks - first % chunks) * POSITIONS
     return count.to(tl.float32)
@@ -66,20 +61,21 @@ def gather_kernel(
         offset = tl.where(tile[4], load_float(pointers(x, tile), tile[4]) - shift[None, :], 0.0)
         sums += offset
         squares += offset * offset
-    total = tl.sum(sums, 0)
-    mean = total / positions_in(part, parts, images, area, POSITIONS)
+    total, count = tl.sum(sums, 0), positions_in(first, last, area, POSITIONS)
+    mean = total / count
+    tl.store(gathered + 2 * parts * channels + part + c, count, mask=c == 0)
     record(gathered, shift + mean, tl.sum(squares, 0) - total * mean, part, parts, c, channels)
 
 
 @triton.jit
-def batch_moments(gathered, parts, c, images, channels, area, POSITIONS: tl.constexpr):
+def batch_moments(gathered, parts, c, images, channels, area):
     origin = load_float(gathered + c, c < channels)
     sums, squares = tl.zeros_like(origin), tl.zeros_like(origin)
     for start in range(0, parts, PARTS_STEP):
         part = span(start, PARTS_STEP)
         means, own_squares, mask = recall(gathered, part, parts, c, channels)
         offset = tl.where(mask, means - origin[None, :], 0.0)
-        moved = offset * positions_in(part, parts, images, area, POSITIONS)[:, None]
+        moved = offset * load_float(gathered + 2 * parts * channels + part, part < parts)[:, None]
         sums += tl.sum(moved, 0)
         squares += tl.sum(own_squares + moved * offset, 0)
     count = tl.cast(images, tl.float32) * area
@@ -114,16 +110,16 @@ def activate_kernel(
     c, part = own_channels(channels, CHANNELS)
     live = c < channels
     if fixed is None:
-        mean, variance = batch_moments(gathered, parts, c, images, channels, area, POSITIONS)
+        mean, variance = batch_moments(gathered, parts, c, images, channels, area)
     else:
         mean, variance = load_float(fixed[0] + c, live), load_float(fixed[1] + c, live)
     rstd, count = 1 / tl.sqrt(variance + eps), tl.cast(images, tl.float32) * area
-    unbiased, writes = variance * count / tl.maximum(count - 1, 1.0), live & (part == 0)
-    tl.store(moments + c, mean, mask=writes)
-    tl.store(moments + channels + c, unbiased, mask=writes)
-    tl.store(moments + 2 * channels + c, rstd, mask=writes)
-    if running is not None:  # noqa: SIM102 (the first test is made at compile time)
-        if part == 0:
+    if part == 0:
+        unbiased = variance * count / tl.maximum(count - 1, 1.0)
+        tl.store(moments + c, mean, mask=live)
+        tl.store(moments + channels + c, unbiased, mask=live)
+        tl.store(moments + 2 * channels + c, rstd, mask=live)
+        if running is not None:
             blend(running[0] + c * running[1], mean, momentum, live)
             blend(running[2] + c * running[3], unbiased, momentum, live)
             if tl.program_id(0) == 0:
@@ -228,9 +224,9 @@ def scatter_kernel(
         totals, products, _mask = recall(gathered, span(start, PARTS_STEP), parts, c, channels)
         total += tl.sum(totals, 0)
         product += tl.sum(products, 0)
-    writes = (c < channels) & (part == 0)
-    tl.store(d_parameters + c, product * rstd, mask=writes)
-    tl.store(d_parameters + channels + c, total, mask=writes)
+    if part == 0:
+        tl.store(d_parameters + c, product * rstd, mask=c < channels)
+        tl.store(d_parameters + channels + c, total, mask=c < channels)
 
     count = tl.cast(images, tl.float32) * area
     tilt, offset = product * rstd * rstd / count, total / count

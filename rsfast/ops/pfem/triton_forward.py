@@ -208,7 +208,8 @@ def activate_kernel(
         weights = load_float(parameters[6] + c[:, None] * channels + inputs[None, :], live)
         logits += tl.sum(weights * pool[None, :], 1)
     gate = tl.sigmoid(logits)
-    tl.store(pooled + (2 * images + image) * channels + c, gate, mask=(c < channels) & (chunk == 0))
+    if chunk == 0:
+        tl.store(pooled + (2 * images + image) * channels + c, gate, mask=c < channels)
     t = branch_sum(maps, parameters, moments, gate, tile, channels)[0]
     store_float(pointers(y, tile), t * tl.sigmoid(t), mask)
 
