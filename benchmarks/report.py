@@ -257,8 +257,8 @@ def tables(results, rows, machine):
         f"# Measured on {machine['device']}",
         "",
         f"torch {machine['torch']}, {machine['kernels']} kernels. `make bench` writes this page,",
-        "and [Benchmarks](../../benchmarks.md) gives the method. A pair of times or speed-ups is for",
-        "channels-last / NCHW input. Kept is the memory saved for backward, fused / eager.",
+        "and [Benchmarks](../../benchmarks.md) gives the method. A pair of times or speed-ups is",
+        "for channels-last / NCHW input. Kept is the memory saved for backward, fused / eager.",
     ]
     titles = {
         Result: "Training, against Ultralytics",

@@ -5,12 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
-
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -26,11 +24,11 @@ class Processes:
         """Whether this is the one that writes and prints."""
         return self.rank == 0
 
-    def share(self, items: Sequence[Item], together: int = 1) -> list[Item]:
+    def share[Item](self, items: Sequence[Item], together: int = 1) -> list[Item]:
         """This process's, in runs of `together`."""
         return [item for i, item in enumerate(items) if i // together % self.count == self.rank]
 
-    def gather(self, item: Item) -> list[Item]:
+    def gather[Item](self, item: Item) -> list[Item]:
         """Each process's item, by rank."""
         items: list[Any] = [item] * self.count
         if self.joined:
@@ -38,7 +36,7 @@ class Processes:
                 dist.all_gather_object(items, item)
         return items
 
-    def follow(self, item: Item) -> Item:
+    def follow[Item](self, item: Item) -> Item:
         """The leader's item."""
         items = [item]
         if self.joined:

@@ -3,14 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
 
 from rsfast.ops import kernels
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 MOST_LANES = 8  # each holds an image's maps
 
@@ -24,7 +20,7 @@ def thread_pool(workers: int, threads: int = 1) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, initializer=_take_threads, initargs=(threads,))
 
 
-def map_ahead(
+def map_ahead[Item, Result](
     function: Callable[[Item], Result],
     items: Iterable[Item],
     workers: int,
@@ -45,7 +41,7 @@ def map_ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def map_in_lanes(
+def map_in_lanes[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], count: int
 ) -> Iterator[Result]:
     """For `count` items that each keep a CPU busy. Threads that have their own never wait."""
@@ -56,7 +52,7 @@ def map_in_lanes(
     return map_ahead(function, items, lanes, 2 * lanes, threads // lanes)
 
 
-def map_batches(
+def map_batches[Item, Result](
     function: Callable[[Item], Result], batches: list[list[Item]], device: torch.device
 ) -> Iterator[list[Result]]:
     """Each batch's results, in order, for training on `device`."""

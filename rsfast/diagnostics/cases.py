@@ -61,7 +61,7 @@ def _boxes(count: int, extent: float) -> Tensor:
     return torch.cat([corner, corner + (0.02 + torch.rand(count, 2) * 0.18) * extent], dim=1)
 
 
-def ema_case(shape: Shape, factor: int = 32, **targets: float) -> Case:
+def ema_case(shape: Shape, factor: int = 32, **targets: Any) -> Case:
     def plain(m: EMA, x: Tensor) -> Tensor:
         return ema(x, m.groups, m.gn, m.conv1x1, m.conv3x3)
 
@@ -70,7 +70,7 @@ def ema_case(shape: Shape, factor: int = 32, **targets: float) -> Case:
     return Case(name, shape, module, partial(_maps, shape), plain, **targets)
 
 
-def mhsa_case(shape: Shape, **targets: float) -> Case:
+def mhsa_case(shape: Shape, **targets: Any) -> Case:
     def plain(m: MHSA, x: Tensor) -> Tensor:
         q, k, v = unpack(m.qkv(x.flatten(2).transpose(1, 2)), m.heads, x.shape[1])
         y = m.proj(merge_heads(F.scaled_dot_product_attention(q, k, v)))
@@ -105,19 +105,19 @@ def _plain_gate(m: PFEM | PfemGate, *maps: Tensor) -> Tensor:
     return pfem_gate(maps, (m.bn_gate, m.bn1x1, m.bn3x3), m.gate)
 
 
-def pfem_case(shape: Shape, **targets: float) -> Case:
+def pfem_case(shape: Shape, **targets: Any) -> Case:
     def plain(m: PFEM, x: Tensor) -> Tensor:
         return _plain_gate(m, x, m.conv1x1(x), m.conv3x3(x))
 
     return Case("PFEM", shape, partial(PFEM, shape[1]), partial(_maps, shape), plain, **targets)
 
 
-def pfem_gate_case(shape: Shape, **targets: float) -> Case:
+def pfem_gate_case(shape: Shape, **targets: Any) -> Case:
     module = partial(PfemGate, shape[1])
     return Case("PFEM gate", shape, module, partial(_maps, shape, 3), _plain_gate, **targets)
 
 
-def box_loss_case(kind: str, pairs: int, **targets: float) -> Case:
+def box_loss_case(kind: str, pairs: int, **targets: Any) -> Case:
     def inputs() -> list[Tensor]:
         target = _boxes(pairs, 640)
         return [(target + 3 * torch.randn(pairs, 4)).requires_grad_(), target]

@@ -19,7 +19,6 @@ from rsfast.ops.devices import DTYPES, seeded
 from rsfast.ops.tuning import keeping_freed_memory
 from rsfast.training.memory import saved_bytes
 
-
 GPU_SHARE = 0.1  # of a CPU's time in a race. A GPU still takes more steps.
 
 

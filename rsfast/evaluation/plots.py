@@ -71,7 +71,7 @@ def plot_confusions(metrics: Metrics, path: Path) -> None:
         axes, texts = figure.subplots(), [_short(name) for name in names if name is not None]
         image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         figure.colorbar(image, label="Share of the row", shrink=0.7)
-        for row, column in zip(*counts.nonzero(), strict=True):
+        for row, column in np.argwhere(counts).tolist():
             colour = "white" if shares[row, column] > 0.55 else "black"
             count = str(counts[row, column])
             axes.text(column, row, count, ha="center", va="center", color=colour, fontsize=8)

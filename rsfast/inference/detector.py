@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,8 +30,6 @@ from rsfast.ops import nms
 from rsfast.ops.decoding import LABEL, SCORE
 from rsfast.ops.devices import inference_dtype, resolve_device
 
-Item = TypeVar("Item")
-Other = TypeVar("Other")
 Progress = Callable[[int, int], None]  # takes the tiles that are done, and all of them
 
 GPU_GROUP = 32  # consecutive images, of which those of one size are a batch
@@ -178,7 +176,7 @@ class Detector:
         parts = (t[kept].cpu()[order].split(counts) for t in (rows, anchors))
         return [(Detections.of(own, self.names), a) for own, a in zip(*parts, strict=True)]
 
-    def detect_each(
+    def detect_each[Item, Other](
         self,
         load: Callable[[Item], tuple[Other, Prepared | None]],
         items: Iterable[Item],

@@ -8,9 +8,7 @@ original class, and open without rsfast.
 import copy
 import copyreg
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-Target = TypeVar("Target")
+from typing import Any
 
 _set_class = object.__dict__["__class__"].__set__
 
@@ -42,7 +40,7 @@ def is_overridden(target: object) -> bool:
     return type(target).__reduce_ex__ is _reduce
 
 
-def revert(target: Target) -> Target:
+def revert[Target](target: Target) -> Target:
     if is_overridden(target):
         _set_class(target, target.__class__)
     return target

@@ -5,14 +5,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rsfast.ops import kernels
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 BACKENDS = ("auto", "fused", "reference")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -26,7 +24,7 @@ class BackendError(RuntimeError):
     """The back end is "fused", and the call has no kernel."""
 
 
-def compile_time_constant(function: Function) -> Function:
+def compile_time_constant[Function: Callable[..., Any]](function: Function) -> Function:
     """As torch.compiler.assume_constant_result, without its import of the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -1,7 +1,7 @@
 """Whether a map is large enough for a kernel's gain to outweigh the Python that launches it.
 
-Other people's blocks must not get slower, so they have the wider margins. The "fused" back end takes
-any map.
+Other people's blocks must not get slower, so they have the wider margins. The "fused" back end
+takes any map.
 """
 
 from functools import cache

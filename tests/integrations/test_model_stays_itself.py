@@ -193,7 +193,9 @@ def test_activation_checkpointing(pair, x):
     assert_agree(*(step(module, x) for module in wrapped))
 
 
-needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has none")
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has none"
+)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -21,7 +21,7 @@ YOLO_SIDE, STEPS, STEPS_A_CHECK = 192, 300, 10
 # Of the source, so that objects span four to six cells of YOLO's finest map. On a batch that never
 # changes, some smaller ones stay unlearned.
 WINDOW, WINDOW_AT_STRIDE_16 = 256, 160
-QUICK = ["rs-featfusenet", "mobilenetv3"]
+QUICK = ["rs-featfusenet"]
 CASES = [
     *(pytest.param(n, {}, id=n, marks=[] if n in QUICK else pytest.mark.slow) for n in MODEL_NAMES),
     pytest.param("fessd", {"backbone": "resnet18"}, id="fessd on resnet18"),

@@ -54,10 +54,10 @@ def run_attention(tokens, heads, keys, values, dtype):
     step(partial(attention, heads=heads, value_channels=heads * values), qkv)
 
 
-def model_shapes(dtype):
+def model_shapes(dtype, layouts=tuple(FORMATS)):
     """With float32 weights, as autocast leaves them."""
     with torch.autocast("cpu", dtype, enabled=dtype is not torch.float32):
-        for layout in FORMATS:
+        for layout in layouts:
             run_ema((2, 256, 20, 20), 32, dtype, layout)
             run_ema((2, 64, 80, 80), 8, dtype, layout)
             for channels, side in [(32, 80), (64, 40), (128, 20)]:
@@ -75,6 +75,9 @@ def model_shapes(dtype):
         run_attention(1444, 1, 16, 128, dtype)  # SAM on ResNet-18
         run_attention(400, 4, 128, 128, dtype)  # ESHA at 512 channels
         run_ema((2, 512, 20, 20), 32, dtype, "channels-last")
+
+
+usual_shapes = partial(model_shapes, layouts=["channels-last"])
 
 
 def folded_model(dtype):

@@ -39,6 +39,8 @@ def always_kernels(monkeypatch):
     """Shapes that PyTorch's libraries would take go to the kernels too."""
     attention = importlib.import_module("rsfast.ops.attention")
     monkeypatch.setattr(attention, "_sdpa_is_better", lambda *_: False)
+    norm_act = importlib.import_module("rsfast.ops.norm_act")
+    monkeypatch.setattr(norm_act, "is_too_small_for_norm", lambda *_: False)
     force_convolution_kernels(monkeypatch)
 
 

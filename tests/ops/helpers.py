@@ -70,7 +70,9 @@ class Call(nn.Module):
 
 def force_convolution_kernels(monkeypatch):
     """At every size, and whatever this CPU has."""
-    monkeypatch.setattr(choice, "worthwhile", lambda *_: ["winograd", "depthwise", "direct", "planar"])
+    monkeypatch.setattr(
+        choice, "worthwhile", lambda *_: ["winograd", "depthwise", "direct", "planar"]
+    )
     monkeypatch.setattr(choice, "has_instructions_for", lambda _: True)
 
 

@@ -63,7 +63,11 @@ def test_planar(cpu, launches, monkeypatch, layout, seed):
     monkeypatch.setattr(choice, "worthwhile", lambda *_: ["planar"])
     rng = random.Random(seed)
     for _ in range(25):
-        groups, dilation, start = rng.choice([1, 1, 2, 3]), rng.choice([1, 1, 2]), rng.choice([0, 3])
+        groups, dilation, start = (
+            rng.choice([1, 1, 2, 3]),
+            rng.choice([1, 1, 2]),
+            rng.choice([0, 3]),
+        )
         inputs, outputs = (groups * rng.choice([1, 2, 5, 6, 16, 19, 70]) for _ in range(2))
         size = rng.choice([(1, 1), (1, 1), (3, 3), (3, 3), (1, 5), (3, 1), (7, 7)])
         padding, bias = tuple(n // 2 * dilation for n in size), rng.random() < 0.5
@@ -81,9 +85,14 @@ def test_planar(cpu, launches, monkeypatch, layout, seed):
 @every_layout
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (5, 2)])
-def test_a_type_that_the_cpu_lacks_is_convolved_in_float32(monkeypatch, layout, dtype, size, stride):
+def test_a_type_that_the_cpu_lacks_is_convolved_in_float32(
+    monkeypatch, layout, dtype, size, stride
+):
     monkeypatch.setattr(choice, "is_emulated", lambda _: True)
-    module, x = layer(9, 7, size, stride, bias=True), random_map((2, 9, 8, 11), "cpu", dtype, layout)
+    module, x = (
+        layer(9, 7, size, stride, bias=True),
+        random_map((2, 9, 8, 11), "cpu", dtype, layout),
+    )
     wide = results(module.to(dtype).float(), [x.float()], "fused")["output"]
     with torch.autocast("cpu", dtype):
         assert torch.equal(results(module, [x], "fused")["output"], wide.to(dtype))

@@ -26,16 +26,18 @@ def compile_for_gpus(*arguments, program="compile_for_gpus"):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
-QUICK = [(90, "bfloat16")]  # what a GPU trains in
-EVERY_PAIR = [
-    pytest.param(*pair, marks=[] if pair in QUICK else pytest.mark.slow)
-    for pair in product(SHARED_MEMORY, ["float32", "bfloat16", "float16"])
-]
-
-
-@pytest.mark.parametrize(("capability", "dtype"), EVERY_PAIR)
-def test_model_shapes_fit_without_spills_or_tf32(capability, dtype):
-    found = compile_for_gpus("model_shapes", capability, dtype)
+@pytest.mark.parametrize(
+    ("job", "capability", "dtype"),
+    [
+        ("usual_shapes", 90, "bfloat16"),  # as a GPU trains
+        *(
+            pytest.param("model_shapes", *pair, marks=pytest.mark.slow)
+            for pair in product(SHARED_MEMORY, ["float32", "bfloat16", "float16"])
+        ),
+    ],
+)
+def test_model_shapes_fit_without_spills_or_tf32(job, capability, dtype):
+    found = compile_for_gpus(job, capability, dtype)
     assert len({k["kernel"] for k in found}) == KERNELS
     assert [
         k for k in found if k["shared"] > SHARED_MEMORY[capability] or k["stack"] or k["tf32"]

@@ -7,6 +7,7 @@ from torch import nn
 
 import rsfast
 from rsfast.diagnostics.accuracy import randomise, results
+from rsfast.nn import ConvBNAct
 from rsfast.ops import norm_act
 from tests.ops.helpers import (
     Call,
@@ -188,3 +189,23 @@ def test_one_value_a_channel_is_an_error_only_in_training():
     assert norm_act(x, norm.eval()).isfinite().all()
     with pytest.raises(ValueError, match="more than 1 value per channel"):
         norm_act(x, norm.train())
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(("side", "is_fused"), [(6, False), (400, True)])
+def test_by_default_only_large_maps_are_fused(launches, training, side, is_fused):
+    block = randomise(ConvBNAct(4, 32, 3, 2)).train(training)
+    x = random_map((2, 4, side, side), "cpu")
+    with torch.set_grad_enabled(training):
+        found, expected = (results(block, [x], backend) for backend in ("auto", "reference"))
+    assert ("norm_act_into" in launches) == is_fused
+    torch.testing.assert_close(found["output"], expected["output"], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found["bn.running_var"], expected["bn.running_var"])
+
+
+def test_inference_leaves_a_map_that_a_hook_has_seen(always_kernels):
+    block, seen = randomise(ConvBNAct(4, 8)).eval(), []
+    block.conv.register_forward_hook(lambda _, __, y: seen.extend([y, y.clone()]))
+    with torch.no_grad():
+        block(random_map((2, 4, 5, 5), "cpu"))
+    assert torch.equal(*seen)

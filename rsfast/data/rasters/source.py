@@ -65,7 +65,6 @@ class Source(ABC):
 
 
 class ArraySource(Source):
-
     def __init__(self, array: np.ndarray, path: Path | None = None, spare: int = 0) -> None:
         # A first axis this short beside a last one this long has to hold the bands.
         bands_are_first = array.ndim == 3 and array.shape[2] > max(16, 4 * array.shape[0])

@@ -42,7 +42,8 @@ def _on_cpu(x: Tensor, weight: Tensor, bias: Any, conv: nn.Conv2d, dtype: torch.
             step = conv.dilation if method == "planar" else conv.stride
             return _fused(x if x.dtype is dtype else x.to(dtype), weight, bias, step[0], method)
         break
-    if dtype is not torch.float32 and choice.is_emulated(dtype) and use_kernel(x, "cuda"):
+    is_narrow = dtype is not torch.float32
+    if is_narrow and choice.repays_widening(x, weight, dtype) and use_kernel(x, "cuda"):
         wide: list[Any] = [t if t is None else t.float() for t in (x, weight, bias)]
         with torch.autocast("cpu", enabled=False):
             return _on_cpu(wide[0], wide[1], wide[2], conv, torch.float32).to(dtype)

@@ -12,6 +12,7 @@ from rsfast.ops.devices import HAS_AMX
 Method = Literal["direct", "winograd", "depthwise", "planar"]
 SIZES_AND_STRIDES = (((1, 1), (1, 1)), ((3, 3), (1, 1)), ((3, 3), (2, 2)))
 PIXELS_A_THREAD = 400  # of the output. They pay for preparing the weights.
+LEAST_TO_WIDEN = 50_000  # multiplications
 LEAST_FOR_ONEDNN = 20_480  # PyTorch gives a single map of up to this many elements to a plain GEMM
 
 
@@ -29,10 +30,13 @@ def worthwhile(x: Tensor, weight: Tensor, conv: nn.Conv2d, dtype: torch.dtype) -
     if trains and pixels >= least:  # it gains in the backward pass
         methods.append("direct")
     # The rest gain little, and would have a compiler specialise on more sizes.
-    if torch.compiler.is_compiling() or dtype is not torch.float32 or conv.groups > 4:
+    if torch.compiler.is_compiling() or dtype is not torch.float32:
         return methods
     last = x.stride(1) == 1
-    if channels != inputs or down != across or conv.dilation != (1, 1):
+    if conv.groups > 4:
+        if x.numel() <= LEAST_FOR_ONEDNN:
+            methods += ["depthwise", "planar"]
+    elif channels != inputs or down != across or conv.dilation != (1, 1):
         if not last or trains or weight.numel() <= 8_000:
             methods.append("planar")
     elif down > 3:
@@ -86,6 +90,13 @@ def has_instructions_for(dtype: torch.dtype) -> bool:
     if dtype is torch.bfloat16:
         return kernels.instruction_set() == "avx512bf16" and not HAS_AMX
     return kernels.instruction_set() != "baseline"
+
+
+def repays_widening(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a 16-bit convolution is faster in float32, with its casts."""
+    return is_emulated(dtype) and (
+        torch.compiler.is_compiling() or x.numel() // x.shape[1] * weight.numel() >= LEAST_TO_WIDEN
+    )
 
 
 @compile_time_constant

@@ -58,7 +58,8 @@ def _launch(
     wide = any(k * s[1] + height * s[2] + width * s[3] >= 2**31 for _, s in strided)
     # Large groups are few, so each program takes more warps.
     warps = 4 if height * width * k <= 8192 else 8
-    positions = max(1, min(256 * warps // padded, 64 * warps))
+    each_warp = 256 if padded <= 8 else 128  # elements. Wider groups would spill with more.
+    positions = max(1, min(each_warp * warps // padded, 64 * warps))
     along = min(positions, 8 if warps == 4 else 16)
     launch(
         kernel,

@@ -20,8 +20,8 @@ from rsfast.ops.layout import empty_map
 from rsfast.ops.norm_act import reference
 from rsfast.ops.norm_act.activations import FUNCTIONS, activate
 from rsfast.ops.norm_act.small_maps import normalise
-from rsfast.ops.overhead import is_too_small_for_norm
 from rsfast.ops.operator import Operator, Tensors, differentiable, split_gradients
+from rsfast.ops.overhead import is_too_small_for_norm
 from rsfast.ops.running_statistics import fixed_statistics, update_running_statistics
 
 
