@@ -282,15 +282,19 @@ def tables(results, rows, machine):
 
 
 def plot(rows, path):
+    gains = {row.found.title: row.found.speed_up() for row in rows if row.target}
+    draw_gains(gains, "Forward + backward: speed-up over the fastest peer", path)
+
+
+def draw_gains(gains, label, path):
     from matplotlib.figure import Figure
 
-    rows = [row for row in reversed(rows) if row.target]
-    figure = Figure(figsize=(7.5, 1 + 0.3 * len(rows)), layout="constrained")
-    axes, titles = figure.subplots(), [row.found.title for row in rows]
-    bars = axes.barh(titles, [row.found.speed_up() for row in rows], color="#2b6cb0")
+    figure = Figure(figsize=(7.5, 0.7 + 0.3 * len(gains)), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": label})
+    bars = axes.barh(list(gains), list(gains.values()), color="#2b6cb0")
+    axes.invert_yaxis()
     axes.bar_label(bars, fmt="%.1fx", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("Forward + backward: speed-up over the fastest peer")
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -93,6 +93,7 @@ class Detector:
     def detect_in(
         self, raster: Raster, options: Options, progress: Progress | None = None
     ) -> Detections:
+        """As `predict`, in a source that is already open."""
         if self.is_scene(raster, options):
             return self.detect_scene(raster, options, progress)
         return self.detect([self.prepare(raster)], options)[0]
@@ -107,6 +108,7 @@ class Detector:
         return bands * (count // len(bands))
 
     def open(self, source: ImageSource, options: Options, window: Window | None = None) -> Raster:
+        """A source with the bands and the scaling that the model expects."""
         limits = limits_named(options.value_range)
         raster = Raster(source, self.bands_for(options), self.weights.scaling, limits, window)
         if raster.bands != len(self.bands):
@@ -117,9 +119,11 @@ class Detector:
         return raster
 
     def framing_for(self, options: Options) -> Framing:
+        """Which sizes are tiled, and at what scale."""
         return replace(self.weights.framing, imgsz=self.imgsz).at(options.scale)
 
     def is_scene(self, raster: Raster, options: Options) -> bool:
+        """Whether it is tiled, and not resized whole."""
         return self.framing_for(options).is_scene(raster.size)
 
     def prepare(self, raster: Raster) -> Prepared:
@@ -133,6 +137,7 @@ class Detector:
         return tuple(map(self.model.padded, image.pixels.shape[1:]))
 
     def detect(self, images: Sequence[Prepared], options: Options) -> list[Detections]:
+        """In whole images. Those of one padded size make a batch."""
         found, alike = (
             [Detections.of(torch.empty(0, 6), self.names)] * len(images),
             defaultdict(list),
@@ -203,6 +208,7 @@ class Detector:
     def detect_scene(
         self, raster: Raster, options: Options, progress: Progress | None = None
     ) -> Detections:
+        """Tile by tile, merged across the seams."""
         grid = Grid(raster.size, self.framing_for(options), options.overlap)
         load, tables = partial(_prepare_tile, grid, raster.bands), [np.empty((0, 7), np.float32)]
         with closing(read_tiles(raster, grid)) as parts:
