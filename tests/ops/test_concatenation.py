@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rsfast
-from rsfast.diagnostics.accuracy import randomise, results
+from rsfast.diagnostics.accuracy import randomise, relative_error, results
 from rsfast.nn import C2f
 from rsfast.ops.concatenation import upsample_onto
 from tests.ops.helpers import (
@@ -93,3 +93,10 @@ def test_double_backward_through_a_detector():
             size = penalty(model, images.requires_grad_())
             found.append(torch.autograd.grad(size, model.backbone.stem[0].conv.weight)[0] / size)
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("side", [5, 24, 34, 48, 68])
+def test_c2f_where_only_some_maps_are_large_enough_to_fuse(side):
+    block, x = randomise(C2f(8, 32, 2, True)), random_map((2, 8, side, side), "cpu")
+    found, expected = (results(block, [x], backend) for backend in ("auto", "reference"))
+    assert max(relative_error(found[name], expected[name]) for name in expected) < 1e-4
