@@ -94,7 +94,7 @@ def test_a_cells_outputs_belong_to_the_priors_around_it():
         maps[level][0, 0, 2, 37] = 1
         offsets, _, priors = head(maps)
         maps[level].zero_()
-        low, high = priors[offsets[0].any(1)].chunk(2, dim=1)
+        low, high = priors[offsets[0].round().any(1)].chunk(2, dim=1)
         assert ((low + high) / 2 == torch.tensor([37, 2]) * stride + first).all()
         widths, heights = (high - low).T
         expected = [1, 1, *(r for ratio in ratios for r in (ratio, 1 / ratio))]

@@ -16,7 +16,7 @@ def trained(tmp_path_factory):
             imgsz=96,
             batch=8,
             out=folder,
-            until=lambda e: e.map50 > 0.9,
+            until=lambda e: e.map50 > 0.95,  # short of that, the norms' statistics still lag
         )
 
 

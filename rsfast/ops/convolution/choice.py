@@ -20,7 +20,8 @@ def worthwhile(x: Tensor, weight: Tensor, conv: nn.Conv2d, dtype: torch.dtype) -
     """The methods that would be faster at this size, best first."""
     (batch, channels, height, width), (outputs, inputs, down, across) = x.shape, weight.shape
     threads, pixels = _threads(), batch * height * width // conv.stride[0] ** 2
-    least, methods = PIXELS_A_THREAD * max(2, threads), list[Method]()
+    least = PIXELS_A_THREAD * max(2, threads)
+    methods: list[Method] = []
     trains = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     if down == 5 and pixels >= least and (trains or (outputs >= 64 and x.stride(1) == 1)):
         methods.append("depthwise")
