@@ -16,7 +16,8 @@ def trained(tmp_path_factory):
             imgsz=96,
             batch=8,
             out=folder,
-            until=lambda e: e.map50 > 0.95,  # short of that, the norms' statistics still lag
+            # It passes 0.9 abruptly, and takes some epochs more to do as well inside a scene.
+            until=lambda e: e.epoch >= 12 and e.map50 > 0.95,
         )
 
 
