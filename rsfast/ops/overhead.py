@@ -69,7 +69,7 @@ def is_too_small_for_norm(x: Tensor, activation: str, training: bool) -> bool:
     curved = activation in CURVES
     if x.numel() < LEAST_FOR_OWN_NORMS[training][curved] * _threads():
         return True
-    return not curved and x.dim() == 4 and _has_small_planes(x)
+    return not curved and _has_small_planes(x)
 
 
 def _has_small_planes(x: Tensor) -> bool:

@@ -24,7 +24,9 @@ def convolution(x: Tensor, conv: nn.Conv2d) -> Tensor:
     if not is_plain(conv, nn.Conv2d):
         return conv(x)
     weight, bias = conv.weight, conv.bias
-    check_map("A convolution", x, weight.shape[1] * conv.groups)
+    shape = weight.shape
+    check_map("A convolution", x, shape[1] * conv.groups)
+    check_tensors("A convolution", x, (weight, bias), (shape, (shape[0],)))
     if x.is_cpu:
         low_precision = autocast_dtype(x)
         if weight.dtype in KERNEL_DTYPES if low_precision else weight.dtype is x.dtype:
@@ -37,8 +39,6 @@ def _on_cpu(x: Tensor, weight: Tensor, bias: Any, conv: nn.Conv2d, dtype: torch.
         if not choice.computes(method, x, conv, weight.shape[2:], dtype):
             continue
         if use_kernel(x, "cuda") and choice.has_instructions_for(dtype):
-            shape = weight.shape
-            check_tensors("A convolution", x, (weight, bias), (shape, shape[:1]))
             step = conv.dilation if method == "planar" else conv.stride
             return _fused(x if x.dtype is dtype else x.to(dtype), weight, bias, step[0], method)
         break

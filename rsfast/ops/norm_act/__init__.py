@@ -50,9 +50,6 @@ def norm_act(
             y = norm_act(x, norm, activation=first, slope=slope) + residual
             return activate(y, activation, slope) if residual_first else y
     plain = is_plain(norm, nn.BatchNorm2d)
-    if plain and is_too_small_for_norm(x, activation, norm.training):
-        check_map("A batch norm", x, norm.num_features)
-        return reference.norm_act(x, partial(normalise, norm), before, after, activation, slope)
     tensors: list[Any] = [norm.weight, norm.bias] if plain else [None, None]
     if plain := tensors[0] is not None and tensors[1] is not None:
         buffers, c = (
@@ -61,6 +58,8 @@ def norm_act(
         )
         check_map("A batch norm", x, c)
         check_tensors("A batch norm", x, tensors + buffers, [(c,)] * 4 + [()])
+        if is_too_small_for_norm(x, activation, norm.training):
+            return reference.norm_act(x, partial(normalise, norm), before, after, activation, slope)
     if not use_kernel(x, "triton", plain):
         return reference.norm_act(x, norm, before, after, activation, slope)
 
