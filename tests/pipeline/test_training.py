@@ -38,6 +38,7 @@ def loss_curves(data, imgsz, steps, batch, dtype=torch.float32, rejoin_every=Non
     return curves
 
 
+@pytest.mark.slow
 def test_fused_bfloat16_follows_the_float32_references_loss_curve(nwpu, monkeypatch):
     """In stretches of five steps: over forty, even two float32 runs can part by a tenth."""
     force_convolution_kernels(monkeypatch)

@@ -44,7 +44,8 @@ def _on_cpu(x: Tensor, weight: Tensor, bias: Any, conv: nn.Conv2d, dtype: torch.
         break
     is_narrow = dtype is not torch.float32
     if is_narrow and choice.repays_widening(x, weight, dtype) and use_kernel(x, "cuda"):
-        wide: list[Any] = [t if t is None else t.float() for t in (x, weight, bias)]
+        # Rounded first, as autocast would round them.
+        wide: list[Any] = [t if t is None else t.to(dtype).float() for t in (x, weight, bias)]
         with torch.autocast("cpu", enabled=False):
             return _on_cpu(wide[0], wide[1], wide[2], conv, torch.float32).to(dtype)
     return _by_library(x, weight, bias, conv)
