@@ -8,7 +8,7 @@ import rsfast
 from rsfast.diagnostics.accuracy import without_tf32
 from rsfast.ops import kernels
 from rsfast.ops.operator import Operator
-from tests.ops.helpers import force_convolution_kernels
+from tests.ops.helpers import force_convolution_kernels, force_norm_kernels
 
 GPU = "cuda" if torch.cuda.is_available() else kernels.INTERPRETER
 # The two sets for AVX-512 differ in two functions, so a machine that has both takes one by default.
@@ -39,8 +39,7 @@ def always_kernels(monkeypatch):
     """Shapes that PyTorch's libraries would take go to the kernels too."""
     attention = importlib.import_module("rsfast.ops.attention")
     monkeypatch.setattr(attention, "_sdpa_is_better", lambda *_: False)
-    norm_act = importlib.import_module("rsfast.ops.norm_act")
-    monkeypatch.setattr(norm_act, "is_too_small_for_norm", lambda *_: False)
+    force_norm_kernels(monkeypatch)
     force_convolution_kernels(monkeypatch)
 
 

@@ -1,3 +1,5 @@
+from importlib import import_module
+
 import pytest
 import torch
 from torch import nn
@@ -74,6 +76,12 @@ def force_convolution_kernels(monkeypatch):
         choice, "worthwhile", lambda *_: ["winograd", "depthwise", "direct", "planar"]
     )
     monkeypatch.setattr(choice, "has_instructions_for", lambda _: True)
+
+
+def force_norm_kernels(monkeypatch):
+    monkeypatch.setattr(
+        import_module("rsfast.ops.norm_act"), "is_too_small_for_norm", lambda *_: False
+    )
 
 
 def build(name, device, dtype=torch.float32):

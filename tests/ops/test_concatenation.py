@@ -15,6 +15,7 @@ from tests.ops.helpers import (
     assert_same_results,
     every_dtype,
     every_layout,
+    force_norm_kernels,
     random_map,
 )
 
@@ -80,7 +81,8 @@ def test_upsampling_onto_a_map(any_device, dtype, layout, size):
     assert_accurate(Call(None, lambda _, *maps: upsample_onto(*maps)), *maps)
 
 
-def test_double_backward_through_a_detector():
+def test_double_backward_through_a_detector(monkeypatch):
+    force_norm_kernels(monkeypatch)
     model, images = rsfast.create_model("yolov8n", 2).eval(), torch.rand(1, 3, 64, 64)
 
     def penalty(model, images):

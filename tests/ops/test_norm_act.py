@@ -184,6 +184,7 @@ def test_other_norms_are_called_as_modules(launches, norm):
         norm_act(x, norm)
 
 
+@pytest.mark.usefixtures("always_kernels")
 def test_one_value_a_channel_is_an_error_only_in_training():
     norm, x = nn.BatchNorm2d(4), torch.randn(1, 4, 1, 1)
     assert norm_act(x, norm.eval()).isfinite().all()

@@ -49,8 +49,9 @@ def norm_act(
             first = "identity" if residual_first else activation
             y = norm_act(x, norm, activation=first, slope=slope) + residual
             return activate(y, activation, slope) if residual_first else y
-    plain = is_plain(norm, nn.BatchNorm2d)
-    tensors: list[Any] = [norm.weight, norm.bias] if plain else [None, None]
+    tensors: list[Any] = (
+        [norm.weight, norm.bias] if is_plain(norm, nn.BatchNorm2d) else [None, None]
+    )
     if plain := tensors[0] is not None and tensors[1] is not None:
         buffers, c = (
             [norm.running_mean, norm.running_var, norm.num_batches_tracked],
