@@ -61,7 +61,7 @@ def marks_of(sample: Sample, names: Sequence[str]) -> list[Mark]:
 
 def varied(samples: Sequence[Sample], count: int) -> list[Sample]:
     """One for each class as far as they go, and others from all over the list."""
-    shuffled = [samples[i] for i in np.random.default_rng(0).permutation(len(samples))]
+    shuffled = [samples[i] for i in np.random.default_rng(0).permutation(len(samples)).tolist()]
     firsts: dict[int, Sample] = {}
     for sample in shuffled:
         for label in set(sample.labels.tolist()):
