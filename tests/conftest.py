@@ -33,6 +33,7 @@ def _quicker_process():
     gc.freeze()
     with import_module("rsfast.ops.tuning").keeping_freed_memory():
         yield
+    gc.unfreeze()  # or Triton reports its objects as leaks
 
 
 @pytest.fixture(autouse=True)

@@ -59,10 +59,37 @@ struct Span {
   int first, count;
 };
 
+// Where a box looks for anchors: the least that its sides count as, and the finest stride it takes.
+struct Search {
+  RSFAST_INLINE Search(const Box<float>& box, const Detection& d) {
+    const Level* levels = d.levels.item;
+    least = float(levels[1].stride);
+    if (!d.lifts_thin_boxes) return;
+    const float width = box.x2 - box.x1, height = box.y2 - box.y1;
+    const float thickness = at_most(width, height), length = at_least(width, height);
+    int needed = levels[0].stride;
+    for (int i = 1; i < d.levels.count; ++i) {
+      const bool outgrows = length > float(kLongestBox * levels[i - 1].stride);
+      if (outgrows && thickness > float(levels[i].stride) / kMostWidening)
+        needed = levels[i].stride;
+    }
+    least = at_least(float(needed) * kOverOneCell, least);
+    if (thickness < least) finest = needed;
+  }
+
+  static constexpr int kLongestBox = 2 * (kBins - 1);  // that an anchor can predict, in strides
+  static constexpr float kMostWidening = 3, kOverOneCell = 1.001f;
+
+  float least;
+  int finest = 0;
+};
+
 struct Candidates {
-  RSFAST_INLINE Candidates(const Box<float>& box, const Levels& levels, const Level& level)
-      : columns(box.x1, box.x2, float(levels.item[1].stride), level.stride, level.width),
-        rows(box.y1, box.y2, float(levels.item[1].stride), level.stride, level.height) {}
+  RSFAST_INLINE Candidates(const Box<float>& box, const Search& search, const Level& level)
+      : columns(box.x1, box.x2, search.least, level.stride, level.width),
+        rows(box.y1, box.y2, search.least, level.stride, level.height) {
+    if (level.stride < search.finest) rows.count = 0;
+  }
 
   Span columns, rows;
 };
@@ -126,7 +153,7 @@ struct ClaimAnchors {
     for (int i = 0; i < kAnchorsPerBox && i < d.anchors(); ++i) {
       if (!list.is_filled_up_by(i)) continue;
       const Anchor anchor = d.anchor_of(i);
-      const Candidates candidates(target.box, d.levels, anchor.level);
+      const Candidates candidates(target.box, {target.box, d}, anchor.level);
       if (candidates.rows.holds(anchor.row) && candidates.columns.holds(anchor.column)) take(i);
     }
   }
@@ -136,7 +163,7 @@ struct ClaimAnchors {
   RSFAST_TEAM void scan(Index row, const Target& target, const Level& level, Index first_cell,
                         int start, Shortlist& list) const {
     using F = typename Team::F;
-    const Candidates candidates(target.box, d.levels, level);
+    const Candidates candidates(target.box, {target.box, d}, level);
     const int width = candidates.columns.count, count = width * candidates.rows.count;
     const int corner = start + candidates.rows.first * level.width + candidates.columns.first;
     for (int done = 0; done < count; done += Team::kSize) {

@@ -28,6 +28,7 @@ struct Detection {
   Tensor class_logits;  // (B, anchors, classes)
   Tensor targets;       // (T, 6) float32
   Levels levels;
+  bool lifts_thin_boxes;
   BoxLoss box_loss;
 
   RSFAST_INLINE Index anchors() const { return class_logits.size[1]; }

@@ -277,9 +277,7 @@ void attention_backward(In dy, const Three<Tensor>& qkv, In y, In remainder, In 
   });
   if (parts == 1) return;
   parallel_for(threads, s.heads, tasks * slot, [&](Index head) {
-    for (Index part = 1; part < parts; ++part) {
-      add_scaled(d_keys(head * parts).data, 1.f, d_keys(head * parts + part).data, slot);
-    }
+    add_up({d_keys(head * parts).data, slot}, parts, slot);
     write_head(head, head * parts);
   });
 }

@@ -164,9 +164,7 @@ void backward(In dy, In x, In weight, int stride, Out dx, Out d_weight, int thre
 
   parallel_for(threads, g.outputs, 10 * g.workers * rows * pitch, [&](Index output) {
     float* total = sums[output * g.taps];
-    for (int worker = 1; worker < g.workers; ++worker) {
-      add_scaled(total, 1.f, total + worker * rows * pitch, g.taps * pitch);
-    }
+    add_up({total, rows * pitch}, g.workers, g.taps * pitch);
     write_matrix(total, g.unfolded ? x.size[1] : pitch, taps_of(d_weight, 0, output));
   });
 }

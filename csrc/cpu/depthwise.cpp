@@ -156,9 +156,8 @@ void depthwise_backward(In dy, In x, In weight, Out dx, Out d_weight, int thread
     }
   });
   if (!d_weight.data) return;
-  for (int worker = 1; worker < tiling.workers; ++worker) {
-    add_scaled(sums.rows[0], 1.f, sums.rows[worker * kTaps], kTaps * sums.rows.pitch);
-  }
+  const Index each_worker = kTaps * sums.rows.pitch;
+  add_up({sums.rows.data, each_worker}, tiling.workers, each_worker);
   sums.write(taps_of(d_weight, 1, 0));
 }
 

@@ -25,6 +25,11 @@ struct Rows {
   RSFAST_INLINE Scalars transposed() const { return {data, 1, pitch}; }
 };
 
+// Adds the workers' shares of a sum, a row each, into the first, in a fixed order.
+RSFAST_INLINE void add_up(Rows shares, Index count, Index width) {
+  for (Index i = 1; i < count; ++i) add_scaled(shares[0], 1.f, shares[i], width);
+}
+
 // Wide rows are padded, or a column of them would crowd into a few cache sets.
 constexpr Index pitch_for(Index width) { return width > 64 ? odd_lines(width) : round_up(width); }
 

@@ -238,9 +238,7 @@ void weight_gradient(const Stack& stack, In dy, In x, Out d_weight, int threads)
   });
   parallel_for(threads, dy.size[1], 10 * shares.parts * each_part, [&](Index output) {
     float* total = sums + output * floats;
-    for (Index part = 1; part < shares.parts; ++part) {
-      add_scaled(total, 1.f, total + part * each_part, floats);
-    }
+    add_up({total, each_part}, shares.parts, floats);
     write_matrix(total, pitch, taps_of(d_weight, 0, output));
   });
 }

@@ -96,7 +96,8 @@ void read(py::handle source, PfemParameters& v) {
               v.gate_bias, x.mean, x.variance, a.mean, a.variance, b.mean, b.variance);
 }
 void read(py::handle source, Detection& v) {
-  read_fields(source, v.box_logits, v.class_logits, v.targets, v.levels, v.box_loss);
+  read_fields(source, v.box_logits, v.class_logits, v.targets, v.levels, v.lifts_thin_boxes,
+              v.box_loss);
 }
 void read(py::handle source, Assignment& v) { read_fields(source, v.owners, v.scores); }
 void read(py::handle source, LossScratch& v) {

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from importlib import import_module
+from itertools import product
 from typing import Any
 
 import torch
 from torch import nn
 
 from rsfast.integrations import norms
+from rsfast.integrations.assumptions import Assumptions
 from rsfast.integrations.fusion import Fusion, choosing_forward
 from rsfast.integrations.norm_blocks import fuse_norms
 from rsfast.integrations.overrides import can_override, override, revert
 from rsfast.integrations.pasted_ema import fuse_ema, resembles_ema
 from rsfast.integrations.report import PassedOver, Report
-from rsfast.integrations.tracing import Trace, holds_a_norm
+from rsfast.integrations.tracing import Situation, Trace, holds_a_norm
 
 _FUSED_ALREADY = ("rsfast.nn.", "rsfast.models.")
 
@@ -25,7 +27,7 @@ def accelerate(model: nn.Module) -> Report:
     code, until this is called again. An Ultralytics model also gets the fused loss.
     """
     restore(model)
-    report, readable, confirmed = Report(), dict[Any, bool](), set[str]()
+    report, readable, confirmed = Report(), dict[Any, Any](), set[str]()
     for name, block in _blocks(model, report):
         try:
             fusions = _fusions(block, readable, confirmed)
@@ -82,17 +84,18 @@ def _calls_a_norm(block: nn.Module) -> bool:
     )
 
 
-def _fusions(block: nn.Module, readable: dict[Any, bool], confirmed: set[str]) -> list[Fusion]:
-    """Each mode has its own, if the forward asks which it is in."""
+def _fusions(block: nn.Module, readable: dict[Any, Any], confirmed: set[str]) -> list[Fusion]:
+    """Each mode and each type of device has its own, if the forward asks which it has."""
     if "forward" in vars(block):
         raise PassedOver("its forward was replaced")
     if not can_override(block):
         raise PassedOver("its class has its own way to be copied")
-    fusions = []
-    for training in (True, False):
-        trace = Trace(block, training, readable)
-        is_ema = resembles_ema(block) and not holds_a_norm(block)
+    fusions, is_ema = [], resembles_ema(block) and not holds_a_norm(block)
+    covered: list[Assumptions] = []
+    for training, device in product((True, False), ("cpu", "cuda")):
+        if any(a.training in (None, training) and a.device in (None, device) for a in covered):
+            continue
+        trace = Trace(block, Situation(training, device), readable)
         fusions += fuse_ema(trace) if is_ema else fuse_norms(trace, confirmed)
-        if all(name != "training" for _, name in trace.assumptions.settings):
-            break
+        covered.append(trace.assumptions)
     return fusions

@@ -1,5 +1,6 @@
 """What a fused form takes for granted about its block. It is checked again at every call."""
 
+from collections.abc import Sequence
 from types import MethodType
 from typing import Any
 
@@ -25,9 +26,17 @@ class Assumptions:
         self.bypassed: dict[int, type] = {}  # the classes of layers that are not called
         self.settings: dict[tuple[int, str], Any] = {}
         self.members: dict[int, list[str]] = {}  # of containers
+        self.training: bool | None = None  # each is None unless a forward asked
+        self.device: str | None = None
 
-    def layers_of(self, block: nn.Module) -> list[Any] | None:
-        """The block's layers by number, if it is still as it was."""
+    def layers_of(self, block: nn.Module, inputs: Sequence[Tensor]) -> list[Any] | None:
+        """The block's layers by number, if it is still as it was, and suits these inputs."""
+        if self.training is not None and block.training != self.training:
+            return None
+        if self.device is not None:
+            for x in inputs:
+                if not (x.is_cpu if self.device == "cpu" else x.is_cuda):
+                    return None
         layers: list[Any] = [block]
         for parent, name in self.places:
             if (layer := layers[parent]._modules.get(name)) is None:

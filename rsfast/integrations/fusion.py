@@ -26,7 +26,7 @@ def choosing_forward(original: Callable[..., Any], fusions: Sequence[Fusion]) ->
         if not (torch.compiler.is_compiling() or options) and _runs_unobserved(inputs):
             for _, assumptions, count, run, takes in fusions:
                 applies = len(inputs) == count and (takes is None or takes(inputs[0]))
-                if applies and (layers := assumptions.layers_of(self)):
+                if applies and (layers := assumptions.layers_of(self, inputs)):
                     return run(layers, *inputs)
         return original(self, *inputs, **options)
 

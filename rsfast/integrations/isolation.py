@@ -64,7 +64,7 @@ class _Namespace:
 
 
 def isolated(function: Any, record: Record) -> FunctionType:
-    """Any other global is a NameError, if the copy comes to use it."""
+    """Helper functions are isolated in turn. Any other global is a NameError, if it is used."""
     if type(function) is not FunctionType or set(function.__code__.co_freevars) - {"__class__"}:
         raise PassedOver("its forward is wrapped by another function")
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
@@ -77,13 +77,19 @@ def isolated(function: Any, record: Record) -> FunctionType:
             scope[name] = recorded(value, record)
         elif value is math or (name in _BUILTINS and value is _BUILTINS[name]):
             scope[name] = value
+        elif type(value) is FunctionType:
+            scope[name] = partial(_call_isolated, value, record)
     copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
+def _call_isolated(function: Any, record: Record, /, *arguments: Any, **options: Any) -> Any:
+    return isolated(function, record)(*arguments, **options)
+
+
 def _not_on_tensors(look_up: Callable[..., Any], owner: Any, *rest: Any) -> Any:
-    if isinstance(owner, fx.Proxy):  # which claims to have every attribute
+    if isinstance(owner, fx.Proxy | partial):  # the first has every attribute, the second none
         raise fx.proxy.TraceError
     return look_up(owner, *rest)
 

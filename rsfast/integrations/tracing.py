@@ -10,17 +10,26 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial, partialmethod
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
 from rsfast.integrations.assumptions import ABSENT, Assumptions, outline
 from rsfast.integrations.isolation import is_constant, isolated, recorded
 from rsfast.integrations.norms import NORMS, holds_activation, without_activation
+from rsfast.integrations.placement import path_from
 from rsfast.integrations.report import PassedOver
 from rsfast.ops.checks import is_altered
 
 _ACTIVATIONS = (nn.SiLU, nn.ReLU, nn.Hardtanh, nn.LeakyReLU, nn.Hardswish, nn.Identity)
+_DEVICE_FLAGS = ("is_cpu", "is_cuda", "is_meta", "is_mps", "is_xpu")
+
+
+class Situation(NamedTuple):
+    """What a forward is told, if it asks."""
+
+    training: bool
+    device: str  # its type
 
 
 def holds_a_norm(layer: nn.Module) -> bool:
@@ -39,12 +48,12 @@ def called_layer(node: fx.Node | None) -> Any:
 class Trace(fx.proxy.GraphAppendingTracer):
     """Nodes of the block's own code, and not of a layer's, have meta["own"] set.
 
-    `readable` remembers which layers can be read, from one block to the next.
+    `readable` remembers from one block to the next which layers can be read, and what that assumes.
     """
 
-    def __init__(self, block: nn.Module, training: bool, readable: dict[Any, bool]) -> None:
+    def __init__(self, block: nn.Module, situation: Situation, readable: dict[Any, Any]) -> None:
         super().__init__(fx.Graph())
-        self.training, self.readable, self.depth = training, readable, 0
+        self.situation, self.readable, self.depth = situation, readable, 0
         self.assumptions, self.layers = Assumptions(), list[Any]([block])
         self.stand_ins: dict[tuple[int, str], _StandIn] = {}
         self.listed = self.graph.placeholder("layers")
@@ -52,7 +61,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
         try:
             forward = block.__class__.forward
             self.inputs = [self.graph.placeholder(f"input_{i}") for i in range(_arity(forward))]
-            stand_in = _StandIn(self, 0)
+            self.on_device, stand_in = set(self.inputs), _StandIn(self, 0)
             result = isolated(forward, self.record)(stand_in, *map(self.proxy, self.inputs))
             self.graph.output(self.create_arg(result))
         except PassedOver:
@@ -108,7 +117,9 @@ class Trace(fx.proxy.GraphAppendingTracer):
         layer = self.layers[number]
         if layer._modules.get(name) is not None:
             return self.child(number, name)
-        value = self.training if name == "training" else getattr(layer, name, ABSENT)
+        value = getattr(layer, name, ABSENT)
+        if name == "training":
+            value = self.assumptions.training = self.situation.training
         self.assumptions.settings[number, name] = outline(value)
         if value is ABSENT:
             raise AttributeError(name)
@@ -117,6 +128,17 @@ class Trace(fx.proxy.GraphAppendingTracer):
         if type(value) is MethodType and value.__self__ is layer:
             return partial(isolated(value.__func__, self.record), _StandIn(self, number))
         return recorded(value, self.record)
+
+    def device_of(self, symbol: fx.Proxy) -> str | None:
+        """Its type, if that is sure to be the inputs'."""
+        if (path := path_from(self.on_device, symbol.node)) is None:
+            return None
+        for node in path:
+            if "layer" in node.meta:  # a later hook might move its result
+                self.bypass_all(node.meta["number"])
+        self.on_device |= path
+        self.assumptions.device = self.situation.device
+        return self.situation.device
 
     def members(self, number: int) -> list["_StandIn"]:
         layer = self.layers[number]
@@ -131,7 +153,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
             isinstance(a, fx.Proxy) or is_constant(a) for a in (*arguments, *options.values())
         ):
             raise PassedOver("its forward hands a layer a list, which that layer may change")
-        if self._can_read(layer, len(arguments)) and not options:
+        if not options and self._can_read(layer, arguments):
             self.bypass(number)
             self.depth += 1
             result = isolated(layer.__class__.forward, self.record)(
@@ -146,17 +168,22 @@ class Trace(fx.proxy.GraphAppendingTracer):
         result.node.meta.update(layer=without_activation(layer) if splits else layer, number=number)
         return self.child(number, "act")(self.child(number, "drop")(result)) if splits else result
 
-    def _can_read(self, layer: nn.Module, inputs: int) -> bool:
-        key = (layer, inputs, self.training)
+    def _can_read(self, layer: nn.Module, arguments: tuple[Any, ...]) -> bool:
+        key = (layer, len(arguments), self.situation)
         if key not in self.readable:
-            self.readable[key] = False
+            self.readable[key] = None
             wanted = isinstance(layer, _ACTIVATIONS) or holds_a_norm(layer)
             called_plainly = type(layer).__call__ is nn.Module.__call__ and not is_altered(layer)
             if wanted and called_plainly and not isinstance(layer, NORMS):
                 with suppress(PassedOver):
-                    trace = Trace(layer, self.training, self.readable)
-                    self.readable[key] = len(trace.inputs) == inputs
-        return self.readable[key]
+                    trace = Trace(layer, self.situation, self.readable)
+                    if len(trace.inputs) == len(arguments):
+                        self.readable[key] = trace.assumptions
+        if (assumptions := self.readable[key]) is None:
+            return False
+        return assumptions.device is None or all(
+            isinstance(a, fx.Proxy) and self.device_of(a) for a in arguments
+        )
 
 
 def _arity(forward: Callable[..., Any]) -> int:
@@ -196,6 +223,9 @@ class _Symbol(fx.Proxy):
     __hash__ = None  # type: ignore[assignment]  # or `x.dtype in {...}` would just be false
 
     def __getattr__(self, name: str) -> Any:
+        tracer: Any = self.tracer
+        if name in _DEVICE_FLAGS and (device := tracer.device_of(self)):
+            return name == f"is_{device}"
         return _Attribute(self, name)
 
     def __len__(self) -> int:
@@ -203,7 +233,11 @@ class _Symbol(fx.Proxy):
 
 
 class _Attribute(fx.proxy.Attribute, _Symbol):
-    pass
+    def __getattr__(self, name: str) -> Any:
+        tracer: Any = self.tracer
+        if (self.attr, name) == ("device", "type") and (device := tracer.device_of(self.root)):
+            return device
+        return super().__getattr__(name)
 
 
 def _in_place(self: Any, function: Any, other: Any) -> fx.Proxy:

@@ -93,7 +93,24 @@ def joined(self, x):
     return self.conv2(torch.cat(parts, 1))
 
 
+def in_turn(x, layers):
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
+def flagged(x):
+    return x.relu() if FLAG else x
+
+
+def by_device(self, x):
+    y = self.bn(x)
+    return y.relu() if y.device.type in {"cpu", "cuda"} and not x.is_mps else y
+
+
 FORWARDS = {
+    "a helper": (lambda m, x: in_turn(x, [m.conv, m.bn, m.relu]), "norm + relu"),
+    "a branch on the device": (by_device, "norm + relu"),
     "functions": (lambda m, x: F.relu(m.bn(m.conv(x))), "norm + relu"),
     "a method": (lambda m, x: m.bn(m.conv(x)).relu(), "norm + relu"),
     "a slope": (lambda m, x: F.leaky_relu(m.bn(x), negative_slope=0.3), "norm + leaky_relu"),
@@ -148,6 +165,9 @@ def without_gradients(self, x):
         (keeps_its_map, "sets an attribute"),
         (without_gradients, "`with` or `try`"),
         (lambda m, x: m.bn(x).relu() if FLAG else x, "uses `FLAG`"),
+        (lambda m, x: flagged(m.bn(x)), "uses `FLAG`"),
+        (lambda m, x: m.bn(x).relu() if hasattr(flagged, "__name__") else x, "branches"),
+        (lambda m, x: m.bn(x).relu() if x.to("meta").is_meta else x, "branches"),
         (lambda m, x: m.bn(x).relu() * (random.random() < 2), "uses `random`"),
         (lambda m, x: m.bn(x).relu() if x.shape[2] > 8 else x, "branches"),
         (lambda m, x: m.bn(x).relu() if torch.is_grad_enabled() else x, "branches"),
@@ -163,6 +183,31 @@ def test_a_forward_that_a_graph_cannot_hold_is_left_alone(launches, forward, rea
     report = assert_unchanged_by_accelerate(block(forward), torch.randn(SHAPE))
     assert (report.fused, launches) == ({}, [])
     assert reason in report.passed_over[""]
+
+
+def where_it_is(self, x):
+    y = self.bn(x).relu()
+    return y if x.is_cpu else y[:, :2] if x.is_cuda else y[:, :4]
+
+
+def test_each_device_takes_its_own_branch(any_device):
+    model, report = accelerated_copy(block(where_it_is))
+    assert report.fused == {"": "norm + relu"}
+    for device in (any_device, torch.device("meta")):
+        y = model.to(device)(torch.randn(SHAPE, device=device))
+        assert y.shape[1] == {"cpu": 6, "cuda": 2, "meta": 4}[device.type]
+
+
+@pytest.mark.parametrize("hooks_first", [True, False])
+def test_a_map_that_a_layer_moves_is_asked_again(hooks_first):
+    model = nn.Sequential(nn.MaxPool2d(1), block(where_it_is).to("meta"), nn.BatchNorm2d(4))
+    model[2].to("meta")
+    if not hooks_first:
+        assert "" in rsfast.accelerate(model).fused
+    model[0].register_forward_hook(lambda _layer, _x, y: y.to("meta"))
+    if hooks_first:
+        assert "" in rsfast.accelerate(model).fused
+    assert model(torch.randn(SHAPE)).shape[1] == 4
 
 
 class Halved(nn.BatchNorm2d):

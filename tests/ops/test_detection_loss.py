@@ -41,7 +41,9 @@ def owners(logits, targets, backend):
     if backend == "fused":
         sizes = [size for level in LEVELS for size in level]
         return (
-            _forward(*logits, targets.to(logits[0].device), None, sizes, 0.0, "ciou", 0.0, True)[2]
+            _forward(
+                *logits, targets.to(logits[0].device), None, sizes, False, 0.0, "ciou", 0.0, True
+            )[2]
             .flatten()
             .cpu()
         )
@@ -60,6 +62,42 @@ def test_candidates_are_the_anchors_strictly_inside_the_widened_box():
     )
     inside = ((centres - middle[:, None]).abs() < half[:, None]).all(2)
     assert torch.equal(torch.stack(_candidates(boxes, LEVELS), dim=1), inside.nonzero())
+
+
+@pytest.mark.parametrize("upright", [False, True])
+@pytest.mark.parametrize(
+    ("length", "thickness", "strides"),
+    [
+        (240, 6, {8, 16}),  # the finest level reaches its ends
+        (241, 6, {16}),
+        (241, 5, {8, 16}),  # under a third of a coarser cell
+        (241, 17, {8, 16}),  # it holds centres of that level as it is
+        (481, 10, {16}),
+        (481, 11, {32}),
+    ],
+)
+def test_the_levels_of_a_lifted_box(upright, length, thickness, strides):
+    levels = [Level(stride, 512 // stride, 512 // stride) for stride in (8, 16, 32)]
+    box = torch.tensor([[0, 61 - thickness / 2, length, 61 + thickness / 2]])
+    anchors = _candidates(box[:, [1, 0, 3, 2]] if upright else box, levels, True)[1]
+    table = Predictions(*random_logits(1, 1, levels=levels), levels).anchors()[1]
+    assert set(table[anchors].flatten().tolist()) == strides
+
+
+@pytest.mark.parametrize("strides", [(8, 16, 32), (2, 4, 8, 16)], ids=str)
+def test_accuracy_with_lifted_boxes(native_device, strides):
+    side = 18 * strides[-1]
+    levels = [Level(stride, side // stride, side // stride) for stride in strides]
+    targets = random_targets(80, 2, 3, (side, side), (side / 4, side))
+    for rows, axis in ((targets[::2], 2), (targets[1::2], 3)):
+        rows[:, axis + 2] = rows[:, axis] + 1.2 * strides[-1] * torch.rand(40)
+    targets, logits = targets.to(native_device), random_logits(2, 3, native_device, levels=levels)
+    lifted, usual = (
+        Call(None, lambda _, *x, on=on: ops.detection_loss(*x, levels, targets, lift_thin_boxes=on))
+        for on in (True, False)
+    )
+    assert_accurate(lifted, *logits)
+    assert not torch.allclose(lifted(*logits), usual(*logits), rtol=1e-3)
 
 
 def test_every_small_box_gets_an_anchor(native_device):
@@ -202,7 +240,10 @@ def test_memory_does_not_follow_batch_x_boxes_x_anchors():
 def test_opcheck(any_device):
     logits = [t.requires_grad_() for t in random_logits(2, 3, any_device)]
     targets, sizes = random_targets(9, 2, 3, EXTENT).to(any_device), [n for x in LEVELS for n in x]
-    inputs, options = (*logits, targets, targets.new_ones(())), (sizes, 0.1, "wiou-v2", 0.5, True)
+    inputs, options = (
+        (*logits, targets, targets.new_ones(())),
+        (sizes, True, 0.1, "wiou-v2", 0.5, True),
+    )
     losses, *saved = _forward(*inputs, *options)
     detached = (t.detach() for t in inputs)
     calls = {_forward: (*inputs, *options), _backward: (losses, *detached, *saved, *options)}

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -14,20 +14,31 @@ from rsfast import ops
 from rsfast.integrations.overrides import override
 from rsfast.integrations.probe import agree, probing
 from rsfast.integrations.report import PassedOver
+from rsfast.integrations.ultralytics.probe_batches import PROBES, Probe
 from rsfast.ops.box_loss.options import WISE, options_of, title_of
 from rsfast.ops.checks import is_altered
 from rsfast.ops.detection_loss import LEVEL_COUNTS
 from rsfast.ops.detection_loss.predictions import BINS
 from rsfast.ops.detection_loss.reference import GAINS
 
-_ASSIGNER_SETTINGS = ("alpha", "beta", "eps", "stride_val", "topk", "topk2")
-# What the tested releases keep in the loss and its two parts. Anything more may be a schedule or a
-# running value, which one probe would not show.
-_KNOWN_STATE = {
-    *("assigner", "bbox_loss", "bce", "class_weights", "device", "hyp", "loss_names", "nc", "no"),
-    *("proj", "reg_max", "stride", "use_dfl"),
-    *("bs", "n_max_boxes", "num_classes", "training", *_ASSIGNER_SETTINGS),
-}
+_ASSIGNER_SETTINGS = ("alpha", "beta", "eps", "reg_max", "stride", "stride_val", "topk", "topk2")
+# What the tested releases keep in the loss, its assigner and its box loss. Anything more may be a
+# schedule or a running value, which one probe would not show.
+_KNOWN_STATE = (
+    {
+        *("assigner", "bbox_loss", "bce", "class_weights", "device", "hyp", "loss_names"),
+        *("nc", "no", "proj", "reg_max", "stride", "use_dfl"),
+    },
+    {"anc_strides", "bs", "n_max_boxes", "num_classes", "training", *_ASSIGNER_SETTINGS},
+    {"training"},
+)
+
+
+class Rules(NamedTuple):
+    """Of the installed release's assignment."""
+
+    strides: list[int]
+    lifts_thin_boxes: bool
 
 
 @dataclass(frozen=True)
@@ -65,13 +76,13 @@ class BoxLoss:
 
 def fuse_loss(criterion: Any, box_loss: BoxLoss) -> None:
     """In place. It stays an instance of Ultralytics' class, and is pickled as one."""
-    strides, confirmed = _confirm(criterion)
+    rules, confirmed = _confirm(criterion)
     with torch.inference_mode(False):
         mean = torch.ones((), device=criterion.device) if box_loss.kind in WISE else None
 
     def call(self: Any, predictions: Any, batch: dict[str, Any]) -> Any:
         if _settings(self) == confirmed:
-            return _fused(self, predictions, batch, strides, box_loss, mean)
+            return _fused(self, predictions, batch, rules, box_loss, mean)
         box_loss.insist("the loss was changed after it was fused")
         return self.__class__.__call__(self, predictions, batch)
 
@@ -95,14 +106,16 @@ def _fused(
     criterion: Any,
     predictions: Any,
     batch: dict[str, Any],
-    strides: list[int],
+    rules: Rules,
     box_loss: BoxLoss,
     running_mean: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
     """The three terms times the batch size, and the same without it for the log."""
     head = predictions[1] if isinstance(predictions, tuple) else predictions  # as in eval mode
     box_logits, class_logits = (head[name].mT.contiguous() for name in ("boxes", "scores"))
-    levels = [(stride, *x.shape[2:]) for stride, x in zip(strides, head["feats"], strict=True)]
+    levels = [
+        (stride, *x.shape[2:]) for stride, x in zip(rules.strides, head["feats"], strict=True)
+    ]
     stride, rows, columns = levels[0]
 
     boxes = batch["bboxes"].view(-1, 2, 2)  # centres and sizes, as shares of the image
@@ -121,6 +134,7 @@ def _fused(
         box_loss.focus,
         box_loss=box_loss.kind,
         running_mean=running_mean,
+        lift_thin_boxes=rules.lifts_thin_boxes,
     )
     gains = (criterion.hyp.box, criterion.hyp.cls, criterion.hyp.dfl)
     shares = tuple(gain / own for gain, own in zip(gains, GAINS, strict=True))
@@ -136,8 +150,8 @@ def _constant(values: tuple[float, ...], device: torch.device) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=device)
 
 
-def _confirm(criterion: Any) -> tuple[list[int], list[Any]]:
-    """Returns the levels' strides, and the settings that the probe passed with."""
+def _confirm(criterion: Any) -> tuple[Rules, list[Any]]:
+    """Returns the rules and the settings that the probe passed with."""
     if criterion.__class__ is not v8DetectionLoss:
         raise PassedOver(f"there is no kernel for {type(criterion).__name__}")
     if getattr(criterion, "class_weights", None) is not None:
@@ -147,33 +161,35 @@ def _confirm(criterion: Any) -> tuple[list[int], list[Any]]:
         if criterion.reg_max != BINS or len(strides) not in LEVEL_COUNTS:
             raise PassedOver(f"the kernel takes {BINS} bins, and two to six levels")
         parts = (criterion, criterion.assigner, criterion.bbox_loss)
-        state = {name for part in parts for name in vars(part) if name[0] != "_"}
-        if unknown := (state - _KNOWN_STATE) | ({"update"} & set(dir(criterion))):
+        unknown = {"update"} & set(dir(criterion))
+        for part, known in zip(parts, _KNOWN_STATE, strict=True):
+            unknown |= {name for name in vars(part) if name[0] != "_"} - known
+        if unknown:
             raise PassedOver(f"this release's loss also has {', '.join(sorted(unknown))}")
         settings = _settings(criterion)
-        same = all(_agrees(criterion, strides, boxes) for boxes in (60, 1, 0))
+        for rules in (Rules(strides, True), Rules(strides, False)):
+            if all(_agrees(criterion, rules, make) for make in PROBES):
+                return rules, settings
     except PassedOver:
         raise
     except Exception as error:  # another release's code
         raise PassedOver(
             f"this release's loss has another interface ({type(error).__name__})"
         ) from None
-    if not same:
-        raise PassedOver("this release's loss gives other numbers on a probe batch")
-    return strides, settings
+    raise PassedOver("this release's loss gives other numbers on a probe batch")
 
 
-def _agrees(criterion: Any, strides: list[int], boxes: int) -> bool:
+def _agrees(criterion: Any, rules: Rules, make: Probe) -> bool:
     """In values and gradients, on the loss's own device."""
     device = criterion.device
     with probing(device):
         theirs = copy.deepcopy(criterion)
         settings = theirs.hyp if isinstance(theirs.hyp, dict) else vars(theirs.hyp)
         theirs.hyp = SimpleNamespace(**settings | {"box": 5.0, "cls": 0.7, "dfl": 2.0})
-        head, batch = _probe_batch(strides, criterion.nc, boxes, device)
+        head, batch = make(rules.strides, criterion.nc, device)
         results = []
         for terms, logged in (
-            _fused(theirs, head, batch, strides, BoxLoss()),
+            _fused(theirs, head, batch, rules, BoxLoss()),
             theirs.__class__.__call__(theirs, head, batch),
         ):
             gradients = torch.autograd.grad(
@@ -187,26 +203,3 @@ def _agrees(criterion: Any, strides: list[int], boxes: int) -> bool:
                 ]
             )
     return agree(results[0], results[1], 1e-4)
-
-
-def _probe_batch(
-    strides: list[int], classes: int, boxes: int, device: torch.device
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Three oblong images, one of them empty. Boxes overlap, and are from 3 to 300 px wide."""
-    height, width = (-(-side // strides[-1]) * strides[-1] for side in (320, 384))
-    maps = [torch.empty(3, 0, height // s, width // s, device=device) for s in strides]
-    anchors = sum(x.shape[2] * x.shape[3] for x in maps)
-    sizes = 3 * 100 ** torch.rand(boxes, 1) * (0.6 + 0.4 * torch.rand(boxes, 2))
-    sizes /= torch.tensor([width, height])
-    centres = sizes / 2 + (1 - sizes) * torch.rand(boxes, 2)
-    peaks = 9 * torch.rand(3, 4, 1, anchors) ** 3
-    box_logits = -(torch.arange(BINS)[:, None] - peaks).abs().flatten(1, 2) * 2
-    class_logits = 2 * torch.randn(3, classes, anchors) - 3
-    batch = {
-        "batch_idx": 2.0 * (torch.arange(boxes) >= boxes // 4),
-        "cls": torch.randint(classes, (boxes, 1)).float(),
-        "bboxes": torch.cat([centres, sizes], dim=1),
-    }
-    logits = {"boxes": box_logits, "scores": class_logits}
-    head = {name: t.to(device).requires_grad_() for name, t in logits.items()}
-    return {**head, "feats": maps}, {name: t.to(device) for name, t in batch.items()}

@@ -14,38 +14,59 @@ SIZES_AND_STRIDES = (((1, 1), (1, 1)), ((3, 3), (1, 1)), ((3, 3), (2, 2)))
 PIXELS_A_THREAD = 400  # of the output. They pay for preparing the weights.
 LEAST_TO_WIDEN = 50_000  # multiplications
 LEAST_FOR_ONEDNN = 20_480  # PyTorch gives a single map of up to this many elements to a plain GEMM
+# Up to these, oneDNN takes longer to start than a kernel to finish.
+MOST_GROUPS, MOST_IRREGULAR_WEIGHTS = 4, 8_000
+MOST_PRODUCTS_OF_A_WIDE_KERNEL, MOST_FOR_CHANNELS_LAST = 1_500_000, 256_000
 
 
 def worthwhile(x: Tensor, weight: Tensor, conv: nn.Conv2d, dtype: torch.dtype) -> list[Method]:
     """The methods that would be faster at this size, best first."""
-    (batch, channels, height, width), (outputs, inputs, down, across) = x.shape, weight.shape
+    batch, _, height, width = x.shape
     threads, pixels = _threads(), batch * height * width // conv.stride[0] ** 2
-    least = PIXELS_A_THREAD * max(2, threads)
-    methods: list[Method] = []
     trains = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    if down == 5 and pixels >= least and (trains or (outputs >= 64 and x.stride(1) == 1)):
+    methods = _computing_faster(x, weight, pixels, threads, trains)
+    # The rest gain little, and would have a compiler specialise on more sizes.
+    if dtype is torch.float32 and not torch.compiler.is_compiling():
+        methods += _starting_sooner(x, weight, conv, pixels, threads, trains)
+    return methods
+
+
+def _computing_faster(
+    x: Tensor, weight: Tensor, pixels: int, threads: int, trains: bool
+) -> list[Method]:
+    (outputs, inputs, size, _), least = weight.shape, PIXELS_A_THREAD * max(2, threads)
+    methods: list[Method] = []
+    if size == 5 and pixels >= least and (trains or (outputs >= 64 and x.stride(1) == 1)):
         methods.append("depthwise")
-    fills_tiles = down == 3 and height >= 7 and width >= 7 and inputs >= 8
-    if fills_tiles and pixels * (4 if outputs <= 128 and inputs <= 128 else 1) >= least:
+    fills_tiles = size == 3 and x.shape[2] >= 7 and x.shape[3] >= 7 and inputs >= 8
+    has_few_weights = outputs <= 128 and inputs <= 128
+    if fills_tiles and pixels * (4 if has_few_weights else 1) >= least:
         methods.append("winograd")
     if trains and pixels >= least:  # it gains in the backward pass
         methods.append("direct")
-    # The rest gain little, and would have a compiler specialise on more sizes.
-    if torch.compiler.is_compiling() or dtype is not torch.float32:
-        return methods
-    last = x.stride(1) == 1
-    if conv.groups > 4:
-        if x.numel() <= LEAST_FOR_ONEDNN:
-            methods += ["depthwise", "planar"]
-    elif channels != inputs or down != across or conv.dilation != (1, 1):
-        if not last or trains or weight.numel() <= 8_000:
-            methods.append("planar")
-    elif down > 3:
-        if pixels * weight.numel() <= 1_500_000 if last else outputs <= 64 or x.numel() <= 1_500:
-            methods.append("planar")
-    elif not _is_a_plain_gemm(x, down, threads) and (not last or x.numel() <= 256_000):
-        methods.append("direct" if last else "planar")  # oneDNN is slow to start, and reorders NCHW
     return methods
+
+
+def _starting_sooner(
+    x: Tensor, weight: Tensor, conv: nn.Conv2d, pixels: int, threads: int, trains: bool
+) -> list[Method]:
+    """oneDNN sets up at each call, and reorders an NCHW map."""
+    (outputs, _, down, across), channels_last = weight.shape, x.stride(1) == 1
+    if conv.groups > MOST_GROUPS:
+        return ["depthwise", "planar"] if x.numel() <= LEAST_FOR_ONEDNN else []
+    if conv.groups > 1 or down != across or conv.dilation != (1, 1):
+        gains = not channels_last or trains or weight.numel() <= MOST_IRREGULAR_WEIGHTS
+    elif down > 3 and channels_last:
+        gains = pixels * weight.numel() <= MOST_PRODUCTS_OF_A_WIDE_KERNEL
+    elif down > 3:
+        gains = outputs <= 64 or x.numel() <= 1_500
+    elif _is_a_plain_gemm(x, down, threads):
+        return []
+    elif channels_last:
+        return ["direct"] if x.numel() <= MOST_FOR_CHANNELS_LAST else []
+    else:
+        gains = True
+    return ["planar"] if gains else []
 
 
 def _is_a_plain_gemm(x: Tensor, size: int, threads: int) -> bool:

@@ -34,13 +34,15 @@ def detection_loss(
     box_loss: str = "ciou",
     running_mean: Tensor | None = None,
     momentum: float = MOMENTUM,
+    lift_thin_boxes: bool = False,
 ) -> Tensor:
     """The weighted box loss, cross-entropy and distribution focal loss, as a float32 (3,) tensor.
 
     The logits are (B, anchors, 64) and (B, anchors, classes). `levels` gives each map's stride,
     height and width, in the anchors' order. `targets` is (T, 6): image index, class, x1, y1, x2, y2
     in pixels, where class -1 is padding. `box_loss` is a kind of ops.box_loss, and the other
-    arguments are that op's too.
+    arguments are that op's too. With `lift_thin_boxes`, a thin box that is too long for a level's
+    bins takes its anchors from coarser levels alone.
     """
     options = options_of(box_loss, gamma, focus)
     predictions = Predictions(box_logits, class_logits, [Level(*level) for level in levels])
@@ -50,13 +52,12 @@ def detection_loss(
     targets, before = placed(targets, box_logits, class_logits.shape[2]), None
     if box_loss in WISE:
         before, momentum = starting_point(targets, running_mean, momentum)
+    settings = (lift_thin_boxes, momentum, *options)
     if use_kernel(box_logits, "cuda"):
         sizes = [size for level in levels for size in level]
-        losses, norms, *_ = _fused(
-            box_logits, class_logits, targets, before, sizes, momentum, *options
-        )
+        losses, norms, *_ = _fused(box_logits, class_logits, targets, before, sizes, *settings)
     else:
-        losses, norms = reference.detection_loss(predictions, targets, before, momentum, *options)
+        losses, norms = reference.detection_loss(predictions, targets, before, *settings)
     if box_loss in WISE:
         remember(running_mean, norms[1])
     return losses
@@ -104,7 +105,7 @@ def _unfused(box_logits: Tensor, class_logits: Tensor, *rest: Any) -> Tensor:
 
 
 _INPUTS = "Tensor box_logits, Tensor class_logits, Tensor targets, Tensor? running_mean"
-_OPTIONS = "SymInt[] levels, float momentum, str formula, float gamma, bool hard"
+_OPTIONS = "SymInt[] levels, bool lifts, float momentum, str formula, float gamma, bool hard"
 _forward = Operator(
     __name__,
     f"detection_loss({_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",

@@ -14,17 +14,19 @@ from rsfast.ops.targets import refuse_unsound
 CELLS_PER_SUM = 64  # kCellsPerSum
 
 
-def _detection(inputs: Sequence[Tensor], sizes: Sequence[int], *options: Any) -> tuple[Any, ...]:
-    return *(t.contiguous() for t in inputs), levels_of(sizes), packed(*options)
+def _detection(
+    inputs: Sequence[Tensor], sizes: Sequence[int], lifts: bool, *options: Any
+) -> tuple[Any, ...]:
+    return *(t.contiguous() for t in inputs), levels_of(sizes), lifts, packed(*options)
 
 
 def detection_loss(box_logits: Tensor, class_logits: Tensor, targets: Tensor, *rest: Any) -> None:
-    running_mean, sizes, momentum, *options, losses, norms, owners, scores = rest
+    running_mean, sizes, lifts, momentum, *options, losses, norms, owners, scores = rest
     cells, floats, integers = scores.numel(), scores.new_empty, owners.new_empty
     boxes, claims, best = floats(cells, 4), integers(cells, 2), integers(len(targets), 2)
     tally, background, sums = integers(3), floats(cells), floats(4, -(-cells // CELLS_PER_SUM))
     kernels, place = shared_kernels(targets)
-    detection = _detection((box_logits, class_logits, targets), sizes, *options)
+    detection = _detection((box_logits, class_logits, targets), sizes, lifts, *options)
     scratch = (boxes, claims, best, tally, background, sums)
     kernels.detection_loss_forward(
         (detection, GAINS, running_mean, momentum, scratch, losses, norms, (owners, scores)), place
@@ -33,10 +35,10 @@ def detection_loss(box_logits: Tensor, class_logits: Tensor, targets: Tensor, *r
 
 
 def detection_loss_backward(d_losses: Tensor, *rest: Any) -> None:
-    inputs, saved, (sizes, _momentum, *options) = rest[:3], rest[4:7], rest[7:-2]
+    inputs, saved, (sizes, lifts, _momentum, *options) = rest[:3], rest[4:7], rest[7:-2]
     norms, *assignment = (t.contiguous() for t in saved)
     kernels, place = shared_kernels(d_losses)
-    detection = _detection(inputs, sizes, *options)
+    detection = _detection(inputs, sizes, lifts, *options)
     kernels.detection_loss_backward(
         (d_losses.contiguous(), detection, GAINS, assignment, norms, *rest[-2:]), place
     )

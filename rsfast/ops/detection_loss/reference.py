@@ -16,12 +16,17 @@ GAINS = (7.5, 0.5, 1.5)  # of the box loss, the cross-entropy and the distributi
 
 
 def detection_loss(
-    predictions: Predictions, targets: Tensor, mean: Tensor | None, momentum: float, *options: Any
+    predictions: Predictions,
+    targets: Tensor,
+    mean: Tensor | None,
+    lifts: bool,
+    momentum: float,
+    *options: Any,
 ) -> tuple[Tensor, Tensor]:
     """The losses and the norms. `mean` is WIoU's before this batch."""
     batch, _, classes = predictions.class_logits.shape
     images, labels, boxes = unpack(targets.to(predictions.dtype), batch, classes)
-    cell, box, score = assign(predictions, images, labels, boxes)
+    cell, box, score = assign(predictions, images, labels, boxes, lifts)
 
     # Cross-entropy is softplus(logit) - target x logit, and nearly every target is 0.
     class_logits = predictions.class_logits.flatten(0, 1).to(predictions.dtype)

@@ -54,9 +54,9 @@ def test_outputs_gradients_and_statistics(build, any_device, launches, name, nor
     report = assert_as_accurate_as_before(model, torch.rand(2, 3, 96, 128, device=any_device))
     assert report.passed_over == {}
     assert list(report.fused.values()).count("concatenation") >= 8
-    # YOLO11's attention adds an NCHW map to a channels-last one, which is left to PyTorch.
+    # In eval mode, YOLO11's attention adds an NCHW map to a channels-last norm, and PyTorch does it.
     unfused = (name, layout) == ("yolo11n", torch.channels_last)
-    assert launches.count("norm_act_backward") == 2 * (norms - unfused)
+    assert launches.count("norm_act_backward") == 2 * norms - unfused
 
 
 @pytest.mark.parametrize("name", ["yolov8n", "yolo11n"])
@@ -159,6 +159,11 @@ def with_assigner(**values):
     return edit
 
 
+def with_thin_boxes_on_every_level(loss, tal, patch):
+    widen = tal.TaskAlignedAssigner.widen_thin_boxes
+    patch.setattr(tal.TaskAlignedAssigner, "widen_thin_boxes", lambda *a: 0 * widen(*a))
+
+
 def with_other_logs(loss, tal, patch):
     call = loss.v8DetectionLoss.__call__
     patch.setattr(loss.v8DetectionLoss, "__call__", lambda *a: (call(*a)[0], {"all": call(*a)[0]}))
@@ -179,7 +184,10 @@ def with_a_schedule(loss, tal, patch):
         (with_iou, "other numbers"),
         (with_assigner(topk=13, topk2=13), "other numbers"),
         (with_assigner(stride_val=8), "other numbers"),
+        (with_assigner(reg_max=15), "other numbers"),
+        (with_thin_boxes_on_every_level, "other numbers"),
         (with_assigner(warm_up=100), "also has warm_up"),
+        (with_assigner(use_dfl=True), "also has use_dfl"),
         (with_other_logs, "other numbers"),
         (with_other_arguments, "another interface"),
         (with_a_schedule, "also has update"),
@@ -200,6 +208,21 @@ def test_a_release_with_another_loss_keeps_it(
     fast.yaml["box_loss"], fast.criterion = "focal-ciou", None
     with pytest.raises(RuntimeError, match=f"Focal-CIoU needs the fused loss.*{reason}"):
         fast(batch)
+
+
+@pytest.mark.parametrize("lifts", [True, False])
+@pytest.mark.parametrize("name", ["yolov8n", "yolov8n-p2"])
+def test_long_thin_boxes(ultralytics, build, launches, monkeypatch, name, lifts):
+    """An assigner whose bins reach everywhere lifts no box, as in releases up to 8.4.190."""
+    if not lifts:
+        with_assigner(reg_max=10_000)(ultralytics.utils.loss, ultralytics.utils.tal, monkeypatch)
+    sizes = torch.rand(12, 2) * torch.tensor([0.7, 0.04]) + torch.tensor([0.3, 0.005])
+    sizes[::2] = sizes[::2].flip(1)
+    batch = random_batch(12) | {"img": torch.rand(2, 3, 544, 544)}
+    batch["bboxes"] = torch.cat([sizes / 2 + (1 - sizes) * torch.rand(12, 2), sizes], dim=1)
+    model = build(name)
+    assert_agree(loss_step(accelerated_copy(model)[0], batch), loss_step(model, batch), 1e-3)
+    assert "detection_loss" in launches
 
 
 @pytest.mark.parametrize(("kind", "title"), [("giou", "GIoU"), ("wiou-v3", "WIoU v3")])
