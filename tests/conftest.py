@@ -14,6 +14,8 @@ pytest.register_assert_rewrite("tests.ops.helpers", "tests.integrations.helpers"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+# For the workers, and the processes that tests start. They share the cores, so none may spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -75,12 +77,12 @@ def _offline_ultralytics():
 
 @pytest.fixture
 def ultralytics(_offline_ultralytics, monkeypatch):
-    """The process-wide settings that it changes are put back."""
-    threads, filling = torch.get_num_threads(), torch.utils.deterministic
+    """It may not take every core, and the other process-wide settings that it changes go back."""
+    filling = torch.utils.deterministic
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     monkeypatch.setattr(filling, "fill_uninitialized_memory", filling.fill_uninitialized_memory)
     with mock.patch.dict(os.environ):
         yield _offline_ultralytics
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

@@ -135,10 +135,11 @@ struct ClaimAnchors {
       return;
     }
     const Index first_cell = Index(target.image) * d.anchors();
+    const Search search(target.box, d);
     Shortlist list;
     for (int i = 0, start = 0; i < d.levels.count; ++i) {
       const Level level = d.levels.item[i];
-      scan<Team>(row, target, level, first_cell, start, list);
+      scan<Team>(row, target, search, level, first_cell, start, list);
       start += level.height * level.width;
     }
     if (!Team::leads()) return;
@@ -153,17 +154,17 @@ struct ClaimAnchors {
     for (int i = 0; i < kAnchorsPerBox && i < d.anchors(); ++i) {
       if (!list.is_filled_up_by(i)) continue;
       const Anchor anchor = d.anchor_of(i);
-      const Candidates candidates(target.box, {target.box, d}, anchor.level);
+      const Candidates candidates(target.box, search, anchor.level);
       if (candidates.rows.holds(anchor.row) && candidates.columns.holds(anchor.column)) take(i);
     }
   }
 
   // Offers each of one level's candidates to the list, and notes its overlap in its cell.
   template <class Team>
-  RSFAST_TEAM void scan(Index row, const Target& target, const Level& level, Index first_cell,
-                        int start, Shortlist& list) const {
+  RSFAST_TEAM void scan(Index row, const Target& target, const Search& search, const Level& level,
+                        Index first_cell, int start, Shortlist& list) const {
     using F = typename Team::F;
-    const Candidates candidates(target.box, {target.box, d}, level);
+    const Candidates candidates(target.box, search, level);
     const int width = candidates.columns.count, count = width * candidates.rows.count;
     const int corner = start + candidates.rows.first * level.width + candidates.columns.first;
     for (int done = 0; done < count; done += Team::kSize) {

@@ -10,6 +10,7 @@ from torch import nn
 
 from rsfast.integrations import norms
 from rsfast.integrations.assumptions import Assumptions
+from rsfast.integrations.chains import Confirmed
 from rsfast.integrations.fusion import Fusion, choosing_forward
 from rsfast.integrations.norm_blocks import fuse_norms
 from rsfast.integrations.overrides import can_override, override, revert
@@ -27,7 +28,7 @@ def accelerate(model: nn.Module) -> Report:
     code, until this is called again. An Ultralytics model also gets the fused loss.
     """
     restore(model)
-    report, readable, confirmed = Report(), dict[Any, Any](), set[str]()
+    report, readable, confirmed = Report(), dict[Any, Any](), Confirmed()
     for name, block in _blocks(model, report):
         try:
             fusions = _fusions(block, readable, confirmed)
@@ -84,7 +85,7 @@ def _calls_a_norm(block: nn.Module) -> bool:
     )
 
 
-def _fusions(block: nn.Module, readable: dict[Any, Any], confirmed: set[str]) -> list[Fusion]:
+def _fusions(block: nn.Module, readable: dict[Any, Any], confirmed: Confirmed) -> list[Fusion]:
     """Each mode and each type of device has its own, if the forward asks which it has."""
     if "forward" in vars(block):
         raise PassedOver("its forward was replaced")

@@ -30,6 +30,8 @@ _ACTIVATIONS: dict[Any, str] = {
 }
 _SUMS, _SUMS_IN_PLACE = (operator.add, torch.add, "add"), (operator.iadd, "add_")
 
+Confirmed = dict[str, Callable[..., Tensor]]  # steps that passed a probe, by what they stand for
+
 
 class Chain(NamedTuple):
     nodes: list[fx.Node]  # the norm's call, and what follows it
@@ -61,8 +63,8 @@ def find_chains(trace: Trace) -> list[Chain]:
     return chains
 
 
-def fuse_chains(trace: Trace, chains: list[Chain], confirmed: set[str]) -> None:
-    """The new nodes have the norm's number as meta["norm"]. `confirmed` saves repeating a probe."""
+def fuse_chains(trace: Trace, chains: list[Chain], confirmed: Confirmed) -> None:
+    """The new nodes have the norm's number as meta["norm"]."""
     operations = [_operation(chain, confirmed) for chain in chains]
     replaced: dict[Any, fx.Node] = {}
     for chain, operation in zip(chains, operations, strict=True):
@@ -86,12 +88,12 @@ def find_convolutions(trace: Trace) -> list[fx.Node]:
     ]
 
 
-def fuse_convolutions(trace: Trace, calls: list[fx.Node], confirmed: set[str]) -> None:
+def fuse_convolutions(trace: Trace, calls: list[fx.Node], confirmed: Confirmed) -> None:
     if calls and "Conv2d" not in confirmed:  # one stands for all: only its class could be patched
         conv = nn.Conv2d(4, 4, 3, padding=1, device="meta")
         if not computes_the_same(conv, operator.call, convolve, [(2, 4, 5, 7)]):
             raise PassedOver("on a probe input, Conv2d differs from a convolution")
-        confirmed.add("Conv2d")
+        confirmed["Conv2d"] = convolve
     for call in calls:
         call.target = convolve
         trace.bypass(call.meta["number"])
@@ -153,16 +155,16 @@ def _activation(node: fx.Node) -> dict[str, Any] | None:
     return options
 
 
-def _operation(chain: Chain, confirmed: set[str]) -> Callable[..., Tensor]:
+def _operation(chain: Chain, confirmed: Confirmed) -> Callable[..., Tensor]:
     graph, options, layer = fx.Graph(), chain.options, chain.nodes[0].meta["layer"]
     copies: dict[Any, fx.Node] = {chain.nodes[0]: graph.placeholder("normalised")}
     copies[chain.residual] = graph.placeholder("residual")
     for node in chain.nodes[1:]:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(copies[chain.nodes[-1]])
-    rest = compiled(graph)
 
     if (key := f"{layer} {options} {graph}") not in confirmed:
+        rest = compiled(graph)
         if not computes_the_same(
             layer,
             lambda norm, x, residual=None: rest(norm(x), residual),
@@ -170,5 +172,5 @@ def _operation(chain: Chain, confirmed: set[str]) -> Callable[..., Tensor]:
             [(2, layer.num_features, 3, 5)] * (1 if chain.residual is None else 2),
         ):
             raise PassedOver(f"on a probe input, it differs from {chain.description}")
-        confirmed.add(key)
-    return norm_step(options, rest)
+        confirmed[key] = norm_step(options, rest)
+    return confirmed[key]

@@ -12,7 +12,7 @@ from rsfast.ops.concatenation import runs_eagerly
 from rsfast.ops.overhead import LEAST_FOR_CURVES, is_large
 
 
-def fuse_norms(trace: Trace, confirmed: set[str]) -> list[Fusion]:
+def fuse_norms(trace: Trace, confirmed: chains.Confirmed) -> list[Fusion]:
     """There are none if the block's own code adds nothing to what its layers gain by themselves."""
     found, convolutions = chains.find_chains(trace), chains.find_convolutions(trace)
     own = {node for node in trace.graph.nodes if node.meta.get("own")}

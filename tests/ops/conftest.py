@@ -1,5 +1,4 @@
 import importlib
-import importlib.util
 
 import pytest
 import torch
@@ -44,8 +43,6 @@ def always_kernels(monkeypatch):
 
 
 def on_kernels(name, launches):
-    if name == kernels.INTERPRETER and importlib.util.find_spec("triton") is None:
-        pytest.skip("this build of torch has no Triton")
     # Deterministic mode fills fresh tensors with NaN, so an element that no kernel wrote shows.
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
@@ -59,9 +56,29 @@ def on_kernels(name, launches):
     assert launches, "no kernel ran"
 
 
+def patch_the_language_once_a_launch(monkeypatch):
+    """The interpreter does it anew at each call of a device function, in most of its time."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", afresh)
+
+
 @pytest.fixture(params=[*SETS, GPU])
-def device(request, launches, always_kernels):
+def device(request, launches, always_kernels, monkeypatch):
     """Runs a test on each instruction set, then on the GPU or in Triton's interpreter."""
+    if request.param == kernels.INTERPRETER:
+        patch_the_language_once_a_launch(monkeypatch)
     yield from on_kernels(request.param, launches)
 
 

@@ -54,7 +54,7 @@ def test_outputs_gradients_and_statistics(build, any_device, launches, name, nor
     report = assert_as_accurate_as_before(model, torch.rand(2, 3, 96, 128, device=any_device))
     assert report.passed_over == {}
     assert list(report.fused.values()).count("concatenation") >= 8
-    # In eval mode, YOLO11's attention adds an NCHW map to a channels-last norm, and PyTorch does it.
+    # In eval mode, YOLO11's attention adds an NCHW map to a channels-last norm: PyTorch's work.
     unfused = (name, layout) == ("yolo11n", torch.channels_last)
     assert launches.count("norm_act_backward") == 2 * norms - unfused
 
