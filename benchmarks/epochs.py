@@ -51,7 +51,7 @@ def time_ultralytics(name, data, device, folder, *, accelerated=False, compiled=
     threads, marks, losses = torch.get_num_threads(), [], []
 
     def mark(_):
-        torch.set_num_threads(threads)  # it would leave one core idle
+        torch.set_num_threads(threads)  # it chooses its own number
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         marks.append(time.perf_counter())

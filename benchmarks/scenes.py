@@ -96,7 +96,7 @@ def _main(way, weights, scene, device):
         )
         threads = torch.get_num_threads()
         model.perform_inference(np.zeros((TILE, TILE, 3), np.uint8))
-        torch.set_num_threads(threads)  # its first prediction leaves a core idle
+        torch.set_num_threads(threads)  # its first prediction chooses its own number
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
     before, start = _megabytes("VmRSS"), time.perf_counter()
     if way == "rsfast":

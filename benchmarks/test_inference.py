@@ -131,7 +131,7 @@ def test_file_to_boxes(record, device, held_out, tmp_path):
     detector, theirs = rsfast.load(checkpoint, device), peer.ultralytics().YOLO(checkpoint)
     paths, threads = [sample.image for sample in held_out[::2]], torch.get_num_threads()
     theirs.predict(paths[0], device=device, verbose=False)
-    torch.set_num_threads(threads)  # it would leave a core idle
+    torch.set_num_threads(threads)  # it chooses its own number
     ways = {
         "rsfast": lambda: [detector.predict(path) for path in paths],
         "Ultralytics": lambda: [

@@ -52,6 +52,12 @@ class Sampler {
     width_ = at_most(int(within(patch.width - 1, kMost)) + 1, area);
     height_ = at_most(int(within(patch.height - 1, kMost)) + 1, area / width_);
     source_ = pool.as<int32_t>() + slot * area * words_;
+    // Later rows of the output read the next cache line if the patch is turned, and else a later
+    // row.
+    const bool is_turned = patch.to_row[1] == 0;
+    ahead_ = is_turned ? kWordsALine : kRowsAhead * Index(width_) * words_;
+    if ((is_turned ? patch.to_column[1] : patch.to_row[1]) < 0) ahead_ = -ahead_;
+    turn_ = int(y);
   }
 
   template <class Team, class F>
@@ -65,8 +71,9 @@ class Sampler {
     const Int row = at_most(Team::to_int(v), Int{} + at_least(height_ - 2, 0));
     Corners<Team> found;
     found.across = u - Team::to_float(column), found.down = v - Team::to_float(row);
-    Team::gather_square(source_ + word, (row * width_ + column) * words_, right, below,
-                        found.words);
+    const Int index = (row * width_ + column) * words_;
+    Team::gather_square(source_ + word, index, right, below, found.words);
+    Team::prefetch(source_ + ahead_, index, turn_);
     return found;
   }
 
@@ -77,9 +84,11 @@ class Sampler {
   }
 
   static constexpr float kMost = 1 << 24;  // float32 counts no further
+  static constexpr int kWordsALine = 16, kRowsAhead = 3;
   const int words_;
   const float du_, dv_, u_, v_;
-  int width_, height_;
+  int width_, height_, turn_;
+  Index ahead_;
   const int32_t* source_;
 };
 
@@ -105,8 +114,9 @@ struct Mosaic {
       const Patch* shown = nullptr;
       last = width;
       for (Index i = patches.size[1] - 1; i >= 0 && !shown; --i) {
+        if (!(y < own[i].bottom && y >= own[i].top)) continue;
         const Index left = column_at(own[i].left), right = column_at(own[i].right);
-        if (!(y >= own[i].top && y < own[i].bottom) || right <= first) continue;
+        if (right <= first) continue;
         if (left <= first) shown = own + i;
         last = at_most(last, shown ? right : left);
       }
@@ -136,17 +146,14 @@ struct Mosaic {
     const auto centres = [](Index column)
                              RSFAST_LAMBDA { return Team::lanes() + (float(column) + 0.5f); };
     if (bands == 3) {
-      // All the reads of a few steps come before their arithmetic, which then never waits.
-      constexpr int kSteps = 2;
-      for (Index column = first; column < last;) {
-        decltype(sample(F{}, 0)) found[kSteps];
-        RSFAST_UNROLL for (int i = 0; i < kSteps; ++i) found[i] =
-            sample(centres(column + i * Team::kSize), 0);
-        RSFAST_UNROLL for (int i = 0; i < kSteps; ++i, column += Team::kSize) {
-          F rgb[] = {found[i].band(0), found[i].band(1), found[i].band(2)};
-          finish(rgb, 0.299f * rgb[0] + 0.587f * rgb[1] + 0.114f * rgb[2]);
-          Team::store_pixels(images, (start + column) * 3, 3, rgb, 3, last - column);
-        }
+      // Each step's reads come before the arithmetic of the step before, which hides their wait.
+      auto next = sample(centres(first), 0);
+      for (Index column = first; column < last; column += Team::kSize) {
+        const auto found = next;
+        next = sample(centres(column + Team::kSize), 0);
+        F rgb[] = {found.band(0), found.band(1), found.band(2)};
+        finish(rgb, 0.299f * rgb[0] + 0.587f * rgb[1] + 0.114f * rgb[2]);
+        Team::store_pixels(images, (start + column) * 3, 3, rgb, 3, last - column);
       }
       return;
     }

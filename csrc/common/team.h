@@ -11,6 +11,7 @@
 //   lane(v, i), sum(v), largest(v), lanes_above(v, limit)    across lanes; the last is a bit mask
 //   to_int(v), to_float(v)
 //   gather_square(words, index, right, below, corners)       each lane's word and its neighbours
+//   prefetch(words, index, turn)                             of the word of one lane, by turns
 //   element(tensor, at), load(tensor, at, count), store(tensor, at, v, count)     any float dtype
 //   store_pixels(tensor, at, step, bands, band_count, count) a pixel from each lane
 //   add(counter, n), raise(maximum, n)                       integer atomics

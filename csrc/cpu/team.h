@@ -54,6 +54,10 @@ struct Team {
     }
   }
 
+  static RSFAST_INLINE void prefetch(const int32_t* words, IntVec index, int turn) {
+    __builtin_prefetch(words + index[turn & (kLanes - 1)]);
+  }
+
   static RSFAST_INLINE Vec load(const Tensor& tensor, Index at, Index count) {
     Vec v;
     with_element_type(tensor.dtype, [&](auto element) RSFAST_LAMBDA {

@@ -88,6 +88,8 @@ struct Team {
     }
   }
 
+  static RSFAST_TEAM void prefetch(const int32_t*, int, int) {}  // other warps hide the wait
+
   static RSFAST_TEAM void add(Counter* counter, Counter n) { atomicAdd(counter, n); }
   static RSFAST_TEAM void raise(Counter* maximum, Counter n) { atomicMax(maximum, n); }
 

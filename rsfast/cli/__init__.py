@@ -1,8 +1,13 @@
 """The `rsfast` command. Commands import torch only when they run, so that --help is quick."""
 
+import atexit
+import gc
 import io
 import sys
 import warnings
+from collections.abc import Callable
+from functools import wraps
+from importlib import import_module
 from typing import Any
 
 import typer
@@ -15,8 +20,26 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _needing_torch(command: Callable[..., None]) -> Callable[..., None]:
+    """The collector would walk torch's objects many times as they are made, and again at exit."""
+
+    @wraps(command)
+    def run(**options: Any) -> None:
+        if "torch" not in sys.modules:
+            gc.disable()
+            import_module("torch")
+            gc.freeze()
+            gc.enable()
+            atexit.register(gc.freeze)
+        command(**options)
+
+    return run
+
+
+app.command()(data.data)
 for command in (
-    data.data,
     detection.train,
     detection.val,
     detection.ablate,
@@ -28,7 +51,7 @@ for command in (
     diagnostics.bench,
     diagnostics.demo,
 ):
-    app.command()(command)
+    app.command()(_needing_torch(command))
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

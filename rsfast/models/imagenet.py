@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rsfast.models.hollow import hollow
 from rsfast.nn import ConvBNAct
 
 WEIGHTS = {"vgg16": "tv_in1k", "resnet18": "a1_in1k", "mobilenetv3_small_100": "lamb_in1k"}
@@ -35,7 +36,7 @@ class Standardise(nn.Module):
 
 def adopted(conv: nn.Conv2d, norm: nn.BatchNorm2d, activation: nn.Module) -> ConvBNAct:
     """A block of these layers. timm's norms may be a subclass, which the kernels would pass by."""
-    with torch.device("meta"):
+    with hollow():
         block = ConvBNAct(1, 1, activation=_ACTIVATIONS[type(activation)])
     block.conv, block.bn = conv, nn.BatchNorm2d(norm.num_features, norm.eps, norm.momentum)
     block.bn.load_state_dict(norm.state_dict(), assign=True)

@@ -6,11 +6,11 @@ tensors under another activation or shortcut would compute something else.
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from rsfast.files import StrPath
 from rsfast.models import DetectionModel, create_model
+from rsfast.models.hollow import hollow
 from rsfast.models.pickles import read_inertly
 from rsfast.models.yolo import STRIDES
 from rsfast.models.yolo.head import Head
@@ -105,7 +105,7 @@ def _empty_model(layers: list[Any], classes: int, esha: bool) -> DetectionModel:
     bands = layers[0]._modules["conv"].in_channels
     # Fine-tuning there keeps the class branch as wide as it was, whatever the new classes.
     class_width = _children(_children(layers[-1]._modules["cv3"])[0])[-1].in_channels
-    with torch.device("meta"):
+    with hollow():
         model = create_model(name, classes, bands, esha_residual=not esha or layers[-2].residual)
         model.head = Head(NANO[1:], STRIDES[1:], classes, class_width)
     # Early 8.4 releases built the first block of YOLOv8's SPPF without its activation.

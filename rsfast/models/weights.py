@@ -14,6 +14,7 @@ from rsfast.files import StrPath
 from rsfast.framing import SCALES, Framing
 from rsfast.models import DetectionModel, create_model
 from rsfast.models.detector import LARGEST_SIZE
+from rsfast.models.hollow import hollow
 from rsfast.models.pickles import is_torch_file
 from rsfast.models.stored import reading_stored, write_stored
 from rsfast.models.ultralytics_checkpoints import read_checkpoint
@@ -71,7 +72,7 @@ def load_weights(path: StrPath) -> Weights:
 
 
 def described(description: dict[str, Any], tensors: Mapping[str, Tensor]) -> Weights:
-    with torch.device("meta"):  # so that a wrong description allocates nothing
+    with hollow():  # so that a wrong description allocates nothing
         model = create_model(**description["architecture"])
     model.load_state_dict(tensors, assign=True)
     bands, count = tuple(description.get("bands", ())), model.architecture.in_channels
