@@ -49,13 +49,17 @@ class Sampler {
         v_(y * patch.to_row[1] + patch.to_row[2] - 0.5f) {
     const int area = int(pool.size[1]);
     const Index slot = at_most(Index(within(patch.slot, kMost)), pool.size[0] - 1);
-    width_ = at_most(int(within(patch.width - 1, kMost)) + 1, area);
-    height_ = at_most(int(within(patch.height - 1, kMost)) + 1, area / width_);
+    const int width = at_most(int(within(patch.width - 1, kMost)) + 1, area);
+    const int height = at_most(int(within(patch.height - 1, kMost)) + 1, area / width);
     source_ = pool.as<int32_t>() + slot * area * words_;
+    last_u_ = float(width - 1), last_v_ = float(height - 1);
+    // The last column and row are reached from the ones before them.
+    last_column_ = at_least(width - 2, 0), last_row_ = at_least(height - 2, 0);
+    right_ = width > 1 ? words_ : 0, below_ = height > 1 ? width * words_ : 0;
     // Later rows of the output read the next cache line if the patch is turned, and else a later
     // row.
     const bool is_turned = patch.to_row[1] == 0;
-    ahead_ = is_turned ? kWordsALine : kRowsAhead * Index(width_) * words_;
+    ahead_ = is_turned ? kWordsALine : kRowsAhead * Index(below_);
     if ((is_turned ? patch.to_column[1] : patch.to_row[1]) < 0) ahead_ = -ahead_;
     turn_ = int(y);
   }
@@ -63,16 +67,13 @@ class Sampler {
   template <class Team, class F>
   RSFAST_TEAM Corners<Team> sample(F x, int word) const {
     using Int = typename Team::Int;
-    const F u = within(x * du_ + u_, float(width_ - 1)),
-            v = within(x * dv_ + v_, float(height_ - 1));
-    // The last column and row are reached from the ones before them.
-    const int right = width_ > 1 ? words_ : 0, below = height_ > 1 ? width_ * words_ : 0;
-    const Int column = at_most(Team::to_int(u), Int{} + at_least(width_ - 2, 0));
-    const Int row = at_most(Team::to_int(v), Int{} + at_least(height_ - 2, 0));
+    const F u = within(x * du_ + u_, last_u_), v = within(x * dv_ + v_, last_v_);
+    const Int column = at_most(Team::to_int(u), Int{} + last_column_);
+    const Int row = at_most(Team::to_int(v), Int{} + last_row_);
     Corners<Team> found;
     found.across = u - Team::to_float(column), found.down = v - Team::to_float(row);
-    const Int index = (row * width_ + column) * words_;
-    Team::gather_square(source_ + word, index, right, below, found.words);
+    const Int index = row * below_ + column * words_;
+    Team::gather_square(source_ + word, index, right_, below_, found.words);
     Team::prefetch(source_ + ahead_, index, turn_);
     return found;
   }
@@ -87,7 +88,8 @@ class Sampler {
   static constexpr int kWordsALine = 16, kRowsAhead = 3;
   const int words_;
   const float du_, dv_, u_, v_;
-  int width_, height_, turn_;
+  float last_u_, last_v_;
+  int last_column_, last_row_, right_, below_, turn_;
   Index ahead_;
   const int32_t* source_;
 };
