@@ -41,7 +41,7 @@ test-slow: $(DEVELOPING)
 sanitize: $(DEVELOPING)
 	rm -rf build/sanitize
 	RSFAST_SANITIZE=1 $(BIN)/pip install --quiet --no-deps --target build/sanitize .
-	cp -r tests csrc pyproject.toml build/sanitize
+	cp -r tests benchmarks csrc pyproject.toml build/sanitize
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  $(abspath $(BIN))/python -m pytest tests/ops --capture=sys -k "not (interpreter or gpu or features)"
